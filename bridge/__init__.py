@@ -1,0 +1,43 @@
+"""Compile PyTorch programs, with custom ops and control flow, to StableHLO and custom MLIR dialects."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bridge.errors import BridgeError, BridgeWarning, CallbackWarning
+
+if TYPE_CHECKING:
+    from bridge import ext, hlo, kernels
+    from bridge.api.compiled import CompiledFunction, CompiledModule, compile
+    from bridge.api.exported import Exported, Program, export, parse
+    from bridge.capture.control_flow import cond, for_loop, while_loop
+    from bridge.ir.passes import register_pass
+    from bridge.lowering.implementations import register_builder, register_jax, register_kernel, register_lowering
+
+# Names load on first use, so that the command line can answer --help without importing torch.
+_HOMES = {
+    "bridge.api.compiled": ("CompiledFunction", "CompiledModule", "compile"),
+    "bridge.api.exported": ("Exported", "Program", "export", "parse"),
+    "bridge.capture.control_flow": ("cond", "for_loop", "while_loop"),
+    "bridge.ir.passes": ("register_pass",),
+    "bridge.lowering.implementations": ("register_builder", "register_jax", "register_kernel", "register_lowering"),
+}
+_SUBMODULES = ("ext", "hlo", "kernels")
+
+__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", *_SUBMODULES]
+__all__ += [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    # All at once: Dynamo cannot trace an import, and the rules must be in the table before a user adds to it.
+    for home, names in _HOMES.items():
+        module = importlib.import_module(home)
+        globals().update({public: getattr(module, public) for public in names})
+    for submodule in _SUBMODULES:
+        importlib.import_module(f"bridge.{submodule}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

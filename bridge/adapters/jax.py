@@ -1,0 +1,60 @@
+"""jax's and jaxlib's private modules."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.core import ShapedArray
+from jaxlib import _jax, xla_client
+from jaxlib.mlir.dialects import stablehlo
+
+XlaError = jax.errors.JaxRuntimeError
+
+
+@functools.cache
+def _cpu_client() -> Any:
+    # A client of our own leaves JAX's backends unstarted and runs programs on the calling thread.
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+
+
+def stablehlo_version() -> str:
+    """The newest StableHLO that this XLA reads."""
+    return stablehlo.get_current_version()
+
+
+class XlaProgram:
+    """Portable StableHLO, compiled for the CPU."""
+
+    def __init__(self, artifact: bytes) -> None:
+        client = _cpu_client()
+        devices = xla_client.DeviceList(tuple(client.local_devices()))
+        self._loaded = client.compile_and_load(artifact, devices, xla_client.CompileOptions())
+
+    def bytes_needed(self) -> int:
+        statistics = self._loaded.get_compiled_memory_stats()
+        return statistics.temp_size_in_bytes + statistics.output_size_in_bytes
+
+    def __call__(self, buffers: Sequence[Any]) -> list[Any]:
+        """The results, as DLPack capsules."""
+        results = self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
+        return [_jax.buffer_to_dlpack_managed_tensor(shards[0]) for shards in results]
+
+
+def buffer_maker(shape: Sequence[int], dtype: Any) -> Callable[[np.ndarray], Any]:
+    """A function that lends such an array to XLA, with no copy if it is aligned."""
+    devices = _cpu_client().local_devices()
+    abstract = ShapedArray(tuple(shape), np.dtype(dtype))
+    sharding = jax.sharding.SingleDeviceSharding(devices[0])
+    put = xla_client.batched_device_put
+    return lambda array: put(abstract, sharding, [array], devices, True, enable_x64=True)
+
+
+def register_handler(target: str, address: int) -> None:
+    """Make the FFI handler at `address` the CPU's custom call `target`."""
+    _cpu_client()  # Registrations wait in a queue until a client exists.
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")

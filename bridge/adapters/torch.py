@@ -1,0 +1,169 @@
+"""torch's private modules and attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._decomp
+import torch._guards
+import torch._library.simple_registry
+import torch._library.utils
+import torch.fx.node
+import torch.utils._pytree as pytree
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "pytree",
+]
+
+Schema = torch._C.FunctionSchema
+from_dlpack = torch._C._from_dlpack
+assert_true = torch._check
+
+_TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "export"})
+
+
+def schema(op: OpOverload) -> Schema:
+    return op._schema
+
+
+def is_custom(target: object) -> bool:
+    """Whether `target` is an op that does not belong to PyTorch itself."""
+    return isinstance(target, OpOverload) and target.namespace not in _TORCH_NAMESPACES
+
+
+def as_overload(op: object) -> OpOverload | None:
+    """The overload meant by an overload, a packet of one overload or a `torch.library.custom_op`."""
+    if isinstance(op, torch.library.CustomOpDef):
+        return op._opoverload
+    if isinstance(op, OpOverloadPacket) and len(op.overloads()) == 1:
+        return getattr(op, op.overloads()[0])
+    return op if isinstance(op, OpOverload) else None
+
+
+def custom_ops() -> Iterator[OpOverload]:
+    """Every registered op outside PyTorch's own namespaces."""
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.partition("::")[0] not in _TORCH_NAMESPACES:
+            with contextlib.suppress(AttributeError, RuntimeError):  # A kernel may precede its schema.
+                yield find_op(qualified)
+
+
+def find_op(qualified: str) -> OpOverload:
+    """The op named `namespace::name` or `namespace::name.overload`."""
+    return torch._library.utils.lookup_op(qualified)
+
+
+def _has_kernel(op: OpOverload, key: str) -> bool:
+    return torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op's kernel is itself written in other ops, which tracing sees."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return key in op.py_kernels or _has_kernel(op, key.name)
+
+
+def has_fake_kernel(op: OpOverload) -> bool:
+    definition = torch._library.custom_ops._maybe_get_opdef(op)
+    if definition is not None:
+        registered = definition._abstract_fn is not None
+    else:
+        entry = torch._library.simple_registry.singleton.find(op.name())
+        registered = entry.fake_impl.kernel is not None or _has_kernel(op, "Meta") or is_composite(op)
+    return registered or torch._library.utils.can_generate_trivial_fake_impl(op)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's decompositions; those toward Core ATen win over those toward prims."""
+    return {**torch._decomp.decomposition_table, **torch._decomp._core_aten_decompositions_post_autograd()}
+
+
+@contextlib.contextmanager
+def keeping_custom_ops() -> Iterator[None]:
+    """Stop FX from deleting a custom op whose results are unused: it may log, draw or consume something."""
+    kept = torch.fx.node._side_effectful_functions
+    added = set(custom_ops()) - kept
+    kept.update(added)
+    try:
+        yield
+    finally:
+        kept.difference_update(added)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors, real or fake, that are views of the same memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_tracing() -> bool:
+    return get_proxy_mode() is not None
+
+
+@contextlib.contextmanager
+def off_the_record() -> Iterator[None]:
+    """Run on fake tensors in the middle of a trace, leaving no mark on it."""
+    mode = torch._guards.detect_fake_mode()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(disable_proxy_modes_tracing())
+        if mode is not None and mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def unknown_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A fake tensor of the same kind whose value tracing cannot assume."""
+    fresh = tensor.clone()
+    if isinstance(fresh, FakeTensor):
+        fresh.constant = None
+    return fresh
+
+
+def traced_symbols() -> dict[Any, Any]:
+    """The symbolic numbers that the graph being traced can already compute, by their sympy expressions."""
+    mode = get_proxy_mode()
+    tracker = getattr(mode.tracer, "sympy_expr_tracker", {}) if mode is not None else {}
+    return {expression: entry.value for expression, entry in tracker.items()}
+
+
+def is_traced_or_real(tensor: torch.Tensor) -> bool:
+    """False for a fake tensor that the graph being traced knows nothing of."""
+    mode = get_proxy_mode()
+    return not isinstance(tensor, FakeTensor) or (mode is not None and tensor in mode.tracer.tensor_tracker)
+
+
+def module_state(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dictionaries that hold a module's parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def module_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def share_module_state(source: torch.nn.Module, twin: torch.nn.Module) -> None:
+    """Give `twin` the very parameters, buffers and children of `source`, under the same keys."""
+    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        twin.__dict__[name] = source.__dict__[name]
+
+
+def openmp_function(name: str) -> int | None:
+    """The address of a function in the OpenMP runtime that torch itself runs on."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
+    return ctypes.cast(function, ctypes.c_void_p).value if function else None

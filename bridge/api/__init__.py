@@ -1,0 +1,1 @@
+"""The objects that `bridge.export` and `bridge.compile` return."""

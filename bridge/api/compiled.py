@@ -1,0 +1,191 @@
+"""`bridge.compile`: a callable that compiles again for each new signature."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+
+from bridge.adapters.torch import is_tracing, share_module_state
+from bridge.api.exported import Exported, Program, export, require_callable
+from bridge.api.options import Options, is_native
+from bridge.capture.convention import Template
+from bridge.capture.environment import Environment
+from bridge.capture.exporting import capture
+from bridge.capture.recording import is_capturing
+from bridge.errors import BridgeError
+from bridge.ir.context import compiler_lock, mlir_context
+
+MOST_PROGRAMS = 64
+"""How many signatures one compiled callable keeps. The oldest goes first."""
+
+
+@dataclasses.dataclass
+class _Entry:
+    program: Program
+    weight_types: list[tuple[torch.Size, torch.dtype]]
+
+
+def _types(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+class CompiledFunction:
+    """Calls like the function that it wraps."""
+
+    def __init__(self, function: Callable[..., Any], target: str, options: Options) -> None:
+        if isinstance(function, torch.nn.Module):
+            self.__wrapped__ = function
+        else:
+            functools.update_wrapper(self, function, updated=())
+        self._target, self._options = target, options
+        self._by_environment: dict[Hashable, dict[Hashable, _Entry]] = {}
+        self._current: tuple[Environment, dict[Hashable, _Entry]] | None = None
+        self._latest: Program | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or is_capturing() or is_tracing():
+            return self.__wrapped__(*args, **kwargs)  # It becomes part of the program around it.
+        if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
+            tensors, structure = list(args), None
+        else:
+            tensors, template = Template.split((args, kwargs))
+            structure = template.key()
+        key = (structure, torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), *_types(tensors))
+        current = self._current
+        if current is None or not current[0].is_current():
+            current = self._refresh()
+        entry = current[1].get(key)
+        weights = _weights(entry.program, current[0]) if entry else []
+        if entry is None or _types(weights) != entry.weight_types:
+            entry, weights = self._compile(key, args, kwargs)
+        self._latest = entry.program
+        return entry.program.run(tensors + weights)
+
+    def _refresh(self) -> tuple[Environment, dict[Hashable, _Entry]]:
+        # Under the lock, since a capture on another thread swaps fake tensors into the modules.
+        with compiler_lock:
+            environment = Environment(self.__wrapped__)
+            entries = self._by_environment.setdefault(environment.key, {})
+            _trim(self._by_environment)
+            self._current = environment, entries
+            return self._current
+
+    def _compile(
+        self, key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[_Entry, list[torch.Tensor]]:
+        with mlir_context():
+            environment, entries = self._refresh()
+            entry = entries.get(key)
+            if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
+                exported = Exported.of(capture(self.__wrapped__, args, kwargs, environment), self._options)
+                entry = _Entry(exported.compile(self._target), _types(list(exported.weights.values())))
+                entries[key] = entry
+                _trim(entries)
+                # What the function itself changed while being captured is no reason to capture it again.
+                after = Environment(self.__wrapped__)
+                self._by_environment[after.key] = entries
+                self._current = after, entries
+            return entry, _weights(entry.program, environment)
+
+    @property
+    def latest(self) -> Program:
+        """The program that ran the latest call."""
+        if self._latest is None:
+            raise BridgeError("the program has not been called yet", fix="call it first, or use bridge.export")
+        return self._latest
+
+    def mlir(self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None) -> str:
+        """The IR of the latest call."""
+        return self.latest.mlir(stage, locations=locations, elide=elide)
+
+    @property
+    def callbacks(self) -> list[str]:
+        """The ops of the latest call that run by a call back to PyTorch."""
+        return self.latest.callbacks
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> CompiledFunction:
+        """As a method, it is compiled for each instance."""
+        if instance is None:
+            return self
+        bound = CompiledFunction(types.MethodType(self.__wrapped__, instance), self._target, self._options)
+        return vars(instance).setdefault(self._attribute, bound)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
+        return CompiledFunction(copy.deepcopy(self.__wrapped__, memo), self._target, self._options)
+
+
+def _weights(program: Program, environment: Environment) -> list[torch.Tensor]:
+    return [environment.tensors.get(name, tensor) for name, tensor in program.exported.weights.items()]
+
+
+def _trim(cache: dict[Hashable, Any]) -> None:
+    while len(cache) > MOST_PROGRAMS:
+        del cache[next(iter(cache))]
+
+
+class CompiledModule(torch.nn.Module):
+    """Shares the original's parameters, buffers, attributes and `state_dict` keys."""
+
+    __wrapped__: torch.nn.Module
+    _compiled: CompiledFunction
+
+    def __init__(self, module: torch.nn.Module, target: str, options: Options) -> None:
+        super().__init__()
+        share_module_state(module, self)
+        del vars(self)["training"]
+        vars(self).update(__wrapped__=module, _compiled=CompiledFunction(module, target, options))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("latest", "mlir", "callbacks"):
+            return getattr(self._compiled, name)
+        if "__wrapped__" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def train(self, mode: bool = True) -> CompiledModule:
+        self.__wrapped__.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__.load_state_dict(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModule, (self.__wrapped__, self._compiled._target, self._compiled._options)
+
+
+@overload
+def compile(f: torch.nn.Module, *, target: str = ..., **options: Any) -> CompiledModule: ...
+@overload
+def compile(f: torch.export.ExportedProgram, *, target: str = ..., **options: Any) -> Program: ...
+@overload
+def compile(f: Callable[..., Any], *, target: str = ..., **options: Any) -> CompiledFunction: ...
+@overload
+def compile(f: None = None, *, target: str = ..., **options: Any) -> Callable[[Any], Any]: ...
+def compile(f: Any = None, *, target: str = "cpu", **options: Any) -> Any:
+    """Compile a function, a module or an `ExportedProgram`. Also a decorator, with or without options."""
+    is_native(target)
+    chosen = Options.of(options)
+    if f is None:
+        return functools.partial(compile, target=target, **options)
+    if isinstance(f, torch.export.ExportedProgram):
+        return export(f, **options).compile(target)
+    require_callable(f)
+    return (CompiledModule if isinstance(f, torch.nn.Module) else CompiledFunction)(f, target, chosen)

@@ -1,0 +1,72 @@
+"""The options that `export` and `compile` share."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch_mlir import ir
+
+from bridge.errors import BridgeError
+from bridge.ir.files import write_atomically
+from bridge.ir.passes import Observer, Pass
+from bridge.ir.text import print_module
+from bridge.lowering.pipeline import Pipeline
+
+TARGETS = {"cpu": True, "xla": False}
+"""Whether each target has the native kernels."""
+
+
+def is_native(target: str) -> bool:
+    if target not in TARGETS:
+        raise BridgeError(f"there is no target {target!r}", fix=f"use one of {', '.join(TARGETS)}")
+    return TARGETS[target]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    passes: Sequence[Pass | str] = ()
+    """Passes to run on the hybrid IR, before the dialects' own."""
+    optimize: bool = True
+    """Whether to run the dialects' optimizations."""
+    allow_custom_calls: bool = False
+    """Whether the `stablehlo` stage and the `xla` target may call back to PyTorch."""
+    dump_dir: str | os.PathLike[str] | None = None
+    """A folder for the IR after each pass."""
+
+    @staticmethod
+    def of(given: dict[str, object]) -> Options:
+        known = [field.name for field in dataclasses.fields(Options)]
+        if unknown := given.keys() - known:
+            raise BridgeError(f"there is no option {', '.join(sorted(unknown))}", fix=f"use {', '.join(known)}")
+        options = Options(**given)  # type: ignore[arg-type]
+        is_list = isinstance(options.passes, list | tuple)
+        if not is_list or not all(isinstance(step, Pass | str) for step in options.passes):
+            raise BridgeError(
+                "passes must be a list of passes or their names", fix="make one with @bridge.register_pass"
+            )
+        return options
+
+    def pipeline(self) -> Pipeline:
+        observe = dumping_into(Path(self.dump_dir)) if self.dump_dir is not None else None
+        return Pipeline(tuple(self.passes), self.optimize, self.allow_custom_calls, observe)
+
+
+def dumping_into(folder: Path) -> Observer:
+    """Writes numbered files that follow those already in the folder."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = [int(match[1]) for name in os.listdir(folder) if (match := re.match(r"(\d+)-.*\.mlir", name))]
+    except OSError as error:
+        raise BridgeError(f"cannot use the folder {folder}: {error.strerror}", fix="name a writable folder") from None
+    numbers = itertools.count(max(taken, default=-1) + 1)
+
+    def dump(name: str, module: ir.Operation) -> None:
+        stem = re.sub(r"[^\w-]+", "_", name)[:80]
+        write_atomically(folder / f"{next(numbers):03}-{stem}.mlir", print_module(module))
+
+    return dump

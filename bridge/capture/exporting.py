@@ -1,0 +1,144 @@
+"""Capturing a function or a module with torch.export."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from bridge.adapters.torch import FakeTensor, keeping_custom_ops, pytree, storage_key
+from bridge.capture.convention import Convention, Template, named_leaves, signature_of
+from bridge.capture.environment import Environment
+from bridge.capture.failures import explaining_failures
+from bridge.capture.functionalize import functionalize
+from bridge.capture.graphs import GraphBuilder, from_module, placeholders
+from bridge.capture.recording import recording
+from bridge.capture.regions import SYMBOLIC
+from bridge.errors import BridgeError
+
+
+@dataclasses.dataclass
+class Captured:
+    """A functional graph. Its inputs are the call's tensors, then `weights`. Its outputs are the results, then the new
+    values of the inputs at the positions `written`."""
+
+    graph: fx.Graph
+    convention: Convention
+    weights: dict[str, torch.Tensor]
+    written: list[int]
+    source: fx.GraphModule
+
+
+class _Root(torch.nn.Module):
+    """What torch.export sees: flat tensors in and out, and the modules within reach as children."""
+
+    def __init__(self, run: Callable[..., Any], modules: Sequence[torch.nn.Module]) -> None:
+        super().__init__()
+        self.run = run
+        inner = {id(child) for module in modules for child in module.children()}
+        self.reachable = torch.nn.ModuleList(module for module in modules if id(module) not in inner)
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        with recording():
+            return self.run(tensors)
+
+
+def require_dense_cpu(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise BridgeError(f"{name} is a {type(tensor).__name__}, not a tensor", fix="wrap it in torch.as_tensor")
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise BridgeError(f"{name} is not a dense tensor on the CPU", fix="convert it with .cpu() or .to_dense()")
+
+
+def capture(
+    program: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], environment: Environment
+) -> Captured:
+    signature = signature_of(program)
+    leaves = named_leaves(signature, args, kwargs)
+    tensors, call = Template.split((tuple(args), dict(kwargs)))
+    call.require_plain("an argument")
+    results: list[Template] = []
+
+    def run(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        positional, keywords = call.fill(inputs)
+        flat, template = Template.split(program(*positional, **keywords), (torch.Tensor, *SYMBOLIC))
+        template.require_plain("a result")
+        results.append(template)
+        return tuple(flat)
+
+    # Fresh examples, since torch.export would take one tensor passed twice for one input.
+    examples = tuple(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors)
+    with explaining_failures(), keeping_custom_ops(), torch.inference_mode(False), torch.enable_grad():
+        exported = torch.export.export(_Root(run, environment.modules), examples, strict=False)
+    return _adopt(exported, Convention.of_call(signature, leaves, results[-1]), environment.tensors)
+
+
+def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
+    """A program that the user exported themselves."""
+    inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
+    stand_ins = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in inputs]
+    args, kwargs = pytree.tree_unflatten(stand_ins, exported.call_spec.in_spec)
+    names = exported.module_call_graph[0].signature.forward_arg_names or []
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    signature = inspect.Signature(parameters) if len(names) == len(args) + len(kwargs) else None
+    returned = [spec.arg for spec in exported.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    holes = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in returned]
+    results = Template.split(pytree.tree_unflatten(holes, exported.call_spec.out_spec))[1]
+    return _adopt(exported, Convention.of_call(signature, named_leaves(signature, args, kwargs), results), {})
+
+
+def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_literal(node: fx.Node) -> bool:
+    return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+
+
+def _adopt(exported: torch.export.ExportedProgram, convention: Convention, known: Mapping[str, Any]) -> Captured:
+    """Put the call's tensors first, make literals constants, and drop the weights that nothing reads."""
+    # torch.export passes some weights on as they are, and others as their `.data`.
+    names: dict[object, str] = {_memory(t): name for name, t in known.items() if t.layout is torch.strided}
+    names |= {id(tensor): name for name, tensor in known.items()}
+    stored = {**exported.constants, **exported.state_dict}
+    original = from_module(exported.graph_module)
+    specs = dict(zip(placeholders(original), exported.graph_signature.input_specs, strict=True))
+    builder = GraphBuilder()
+    values: dict[fx.Node, Any] = {}
+    for node, spec in specs.items():
+        if spec.kind is InputKind.USER_INPUT:
+            values[node] = spec.arg.value if isinstance(spec.arg, ConstantArgument) else builder.copy(node, values.get)
+        elif not isinstance(stored.get(spec.target or ""), torch.Tensor):
+            cause = f"the exported program has an input of kind {spec.kind.name}"
+            raise BridgeError(cause, fix="pass it as torch.export.export returns it, without run_decompositions")
+    written_targets = {spec.target for spec in exported.graph_signature.output_specs if spec.target}
+    weights: dict[str, torch.Tensor] = {}
+    weight_nodes: dict[str, fx.Node] = {}
+    for node, spec in specs.items():
+        if node not in values and (spec.target in written_targets or (node.users and not _is_literal(node))):
+            tensor: Any = stored[spec.target or ""]
+            name = names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
+            if isinstance(tensor, FakeTensor):
+                raise BridgeError(f"the program keeps a tensor, {name}, from an earlier capture", fix="reset it")
+            if name not in weights:
+                weights[name], weight_nodes[name] = known.get(name, tensor), builder.copy(node, values.get)
+            values[node] = weight_nodes[name]
+    for node, spec in specs.items():
+        if node not in values and node.users:
+            values[node] = builder.add("get_attr", node.name, attribute=stored[spec.target or ""], val=node.meta["val"])
+    flat = builder.inline(original, [values.get(node) for node in specs])
+    targets = {spec.target or spec.arg.name: values.get(node) for node, spec in specs.items()}
+    results = []
+    for value, result in zip(flat, exported.graph_signature.output_specs, strict=True):
+        if result.kind is not OutputKind.USER_OUTPUT:
+            target = targets[result.target or ""]
+            builder.add("call_function", torch.ops.aten.copy_.default, (target, value), val=target.meta["val"])  # type: ignore[union-attr]
+        elif not isinstance(result.arg, ConstantArgument):
+            results.append(value)
+    graph, written = functionalize(builder.finish(results))
+    return Captured(graph, convention, weights, written, exported.graph_module)

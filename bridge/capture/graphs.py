@@ -1,0 +1,136 @@
+"""The FX graphs that this compiler works on, and building one from another.
+
+They need no module: a `get_attr` node holds its tensor or its graph in `meta["attribute"]`. A node's fake value is
+`meta["val"]`, the user's line is `meta["line"]`, and the output is a flat list.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.adapters.torch import pytree
+from bridge.errors import SourceLine, innermost_user_line
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_KEPT_META = ("val", "attribute", "line", "no_grad")
+
+
+def example(value: Any) -> Any:
+    """`value` with each node replaced by its fake value."""
+    return fx.map_arg(value, lambda node: node.meta.get("attribute", node.meta.get("val")))
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def subgraph(node: Any) -> fx.Graph | None:
+    held = node.meta.get("attribute") if isinstance(node, fx.Node) else None
+    return held if isinstance(held, fx.Graph) else None
+
+
+def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The nodes of a graph and of the graphs inside it."""
+    for node in graph.nodes:
+        yield node
+        if (inner := subgraph(node)) is not None:
+            yield from all_nodes(inner)
+
+
+class GraphBuilder:
+    """Appends to a new graph. Nodes that have no line of their own get `origin`'s."""
+
+    def __init__(self) -> None:
+        self.graph = fx.Graph()
+        self.origin: Mapping[str, Any] = {}
+
+    def add(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **meta: Any) -> fx.Node:
+        name = target if isinstance(target, str) else None
+        node = self.graph.create_node(kind, target, tuple(args), dict(kwargs or {}), name)
+        node.meta.update(meta)
+        for key in ("line", "no_grad"):
+            if node.meta.get(key) is None:
+                node.meta[key] = self.origin.get(key)
+        return node
+
+    def copy(self, node: fx.Node, read: Callable[[fx.Node], Any], **meta: Any) -> fx.Node:
+        kept = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        return self.add(node.op, node.target, fx.map_arg(node.args, read), fx.map_arg(node.kwargs, read), **kept | meta)
+
+    def inline(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+        """Append a graph's nodes, and return its outputs."""
+        values = dict(zip(placeholders(graph), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                values[node] = self.copy(node, values.__getitem__)
+        return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+    def finish(self, results: Sequence[Any]) -> fx.Graph:
+        self.graph.output(list(results))
+        return self.graph
+
+
+class Rewriter(GraphBuilder):
+    """Builds a graph from another, node by node. A node with several results may become a plain list."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[fx.Node, Any] = {}
+
+    def read(self, node: fx.Node) -> Any:
+        return self.values[node]
+
+    def rewrite(self, node: fx.Node) -> Any:
+        return self.copy(node, self.read)
+
+    def run(self, graph: fx.Graph) -> list[Any]:
+        """Rewrite every node, and return the outputs."""
+        for node in graph.nodes:
+            if node.op != "output":
+                self.origin = node.meta
+                parts = self.values.get(node.args[0]) if node.target is operator.getitem else None
+                self.values[node] = parts[node.args[1]] if isinstance(parts, list) else self.rewrite(node)
+        return pytree.tree_leaves(fx.map_arg(graph.output_node().args[0], self.read))
+
+
+def _line_of(node: fx.Node) -> SourceLine | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return innermost_user_line(SourceLine(file, int(line)) for file, line in frames)
+
+
+class _Adopter(Rewriter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__()
+        self.module = module
+        self.line: SourceLine | None = None
+
+    def rewrite(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            held = operator.attrgetter(str(node.target))(self.module)
+            return self.copy(node, self.read, attribute=from_module(held) if isinstance(held, fx.GraphModule) else held)
+        # Arithmetic on sizes has no line; it belongs with the node before.
+        self.line = _line_of(node) or self.line
+        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            arguments: Any = fx.map_arg(node.args, self.read)
+            enabled, body, *inputs = arguments
+            self.origin = {"line": self.line, "no_grad": not enabled}
+            results = self.inline(body.meta["attribute"], inputs)
+            self.graph.erase_node(body)
+            return results
+        return self.copy(node, self.read, line=self.line)
+
+
+def from_module(module: fx.GraphModule) -> fx.Graph:
+    """One of PyTorch's graphs in this form."""
+    adopter = _Adopter(module)
+    return adopter.finish(adopter.run(module.graph))

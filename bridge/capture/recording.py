@@ -1,0 +1,104 @@
+"""What happens to each torch call while a program is being captured."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch.overrides import TorchFunctionMode
+
+from bridge.adapters.torch import as_overload, has_fake_kernel, is_custom
+from bridge.errors import BridgeError, user_line
+
+_state = threading.local()
+
+
+def is_capturing() -> bool:
+    """Whether this thread is inside `bridge.export`, and not inside Dynamo."""
+    return not torch.compiler.is_dynamo_compiling() and getattr(_state, "depth", 0) > 0
+
+
+def _is_run_time_integer(index: object) -> bool:
+    return (
+        isinstance(index, torch.Tensor)
+        and index.ndim == 0
+        and index.dtype in (torch.int64, torch.int32, torch.int16, torch.int8)
+    )
+
+
+def _dimensions_taken(index: object) -> int:
+    if index is None or index is Ellipsis or isinstance(index, bool):
+        return 0
+    return index.ndim if isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8) else 1
+
+
+def _select_first(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Apply the 0-d integer tensors in an index, which `Tensor.__getitem__` would read while capturing."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not any(_is_run_time_integer(item) for item in items):
+        return tensor, index
+    skipped = tensor.ndim - sum(_dimensions_taken(item) for item in items)
+    dim, rest = 0, []
+    for item in items:
+        if _is_run_time_integer(item):
+            tensor = tensor.select(dim, item.item())
+        else:
+            dim += skipped if item is Ellipsis else _dimensions_taken(item)
+            rest.append(item)
+    return tensor, tuple(rest)
+
+
+class _RunTimeIndexing(TorchFunctionMode):
+    """Lets a loop's counter index tensors."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is torch.Tensor.__getitem__ or func is torch.Tensor.__setitem__:
+            args = (*_select_first(args[0], args[1]), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
+class _Locating(TorchFunctionMode):
+    """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        meta, where = torch.fx.traceback.get_current_meta(), user_line()
+        outer = meta.get("stack_trace")
+        if where:
+            meta["stack_trace"] = f'  File "{where.file}", line {where.line}, in forward\n    \n'
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception:
+            require_fake_kernel(func)
+            raise
+        finally:
+            meta["stack_trace"] = outer
+
+
+def require_fake_kernel(target: object) -> None:
+    op = as_overload(target)
+    if op is not None and is_custom(op) and not has_fake_kernel(op):
+        raise BridgeError(
+            f"the custom op {op.name()} has no fake kernel, so the shapes of its results are unknown",
+            fix=f'give it one with @torch.library.register_fake("{op.name()}")',
+        ) from None
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again."""
+    _state.depth = getattr(_state, "depth", 0) + 1
+    try:
+        with torch.fx.traceback.preserve_node_meta(), _RunTimeIndexing(), _Locating():
+            yield
+    finally:
+        _state.depth -= 1

@@ -1,0 +1,110 @@
+"""The command line's options and exit codes. It imports nothing heavy until a command runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from bridge.errors import BridgeError, BridgeWarning, is_user_file
+
+_PROGRAM = "file.py:name, package.module:name or a .mlir file"
+_STAGES = "fx, hybrid (the default), optimized, runtime, kernels or stablehlo"
+_INPUTS = "one for each argument: a type such as f32[4,8], a value such as 0.3, 0.3:f64 or [1,2], or a .npy file"
+
+
+def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+    # Without this, argparse takes -1e-3 or -2:i32 for an option.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="first import this file or module, for its ops, lowerings or passes",
+    )
+    parser.add_argument("--debug", action="store_true", help="show tracebacks and the libraries' warnings")
+    return parser
+
+
+def _add_program(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", metavar="PROGRAM", help=_PROGRAM)
+    parser.add_argument("--input", dest="inputs", metavar="X", action="extend", nargs="+", default=[], help=_INPUTS)
+    parser.add_argument("--no-optimize", action="store_true", help="skip the dialects' optimizations")
+    parser.add_argument("--allow-custom-calls", action="store_true", help="let StableHLO alone call back to PyTorch")
+
+
+def _add_passes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--passes", metavar="A,B", default="", help="passes to run on the hybrid IR")
+    parser.add_argument("--dump-dir", metavar="DIR", help="write the IR after each pass into this folder")
+
+
+def _add_printing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", help="write to this file, not to standard output")
+    parser.add_argument("--locations", action="store_true", help="print each op's source line")
+    parser.add_argument(
+        "--elide", metavar="N", type=int, nargs="?", const=16, help="hide constants of more than N elements (16)"
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hlo-bridge", description="Compile PyTorch programs through MLIR.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    export = _add_command(commands, "export", "print a program at one stage of the compiler")
+    _add_program(export)
+    export.add_argument("--stage", default="hybrid", help=_STAGES)
+    _add_passes(export)
+    _add_printing(export)
+
+    run = _add_command(commands, "run", "compile a program, run it and print its results")
+    _add_program(run)
+    run.add_argument("--target", default="cpu", help="cpu (the default) or xla")
+    run.add_argument("--seed", type=int, help="seed the random draws, and the inputs that are given as types")
+    _add_passes(run)
+
+    opt = _add_command(commands, "opt", "run passes on a module and print it")
+    opt.add_argument("file", metavar="FILE.mlir", help="the module, or - for standard input")
+    _add_passes(opt)
+    _add_printing(opt)
+    return parser
+
+
+def _show_warning(message: Warning | str, category: type[Warning], filename: str, *_: Any, **__: Any) -> None:
+    if issubclass(category, BridgeWarning) or is_user_file(filename):
+        print(f"hlo-bridge: note: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    with warnings.catch_warnings():
+        if not arguments.debug:
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+            warnings.simplefilter("default", BridgeWarning)
+            warnings.showwarning = _show_warning
+        try:
+            getattr(importlib.import_module("bridge.cli.commands"), arguments.command)(arguments)
+            sys.stdout.flush()
+        except BridgeError as error:
+            if arguments.debug:
+                raise
+            print(f"hlo-bridge: error: {error}", file=sys.stderr)
+            return 1
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+    return 0
+
+
+def run_as_process() -> int:
+    """The entry point. Python's own handler for Ctrl-C would wait for XLA to return."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return main()

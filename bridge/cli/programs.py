@@ -1,0 +1,98 @@
+"""Finding the program, the Python code and the IR that a command names."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import importlib
+import importlib.util
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bridge.api.compiled import CompiledFunction, CompiledModule
+from bridge.errors import BridgeError, SourceLine, raising_line, summary
+
+_FORMS = "name a program as file.py:name, package.module:name or file.mlir"
+
+
+def read_text(path: str) -> str:
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # What PowerShell's `>` writes.
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        raise BridgeError(f"cannot read {path}: {error.strerror}", fix="check the path") from None
+    except UnicodeDecodeError:
+        raise BridgeError(f"{path} is not UTF-8 text", fix="give the text that `hlo-bridge export` prints") from None
+    if not text.strip():
+        raise BridgeError(f"{path} is empty", fix="give the text that `hlo-bridge export` prints")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextlib.contextmanager
+def _running_user_code(source: str) -> Iterator[None]:
+    try:
+        yield
+    except BridgeError:
+        raise
+    except SyntaxError as error:
+        where = SourceLine(error.filename or source, error.lineno or 1)
+        raise BridgeError(f"{source} is not valid Python: {error.msg}", fix="correct that line", where=where) from error
+    except (Exception, SystemExit) as error:
+        cause = f"loading {source} raised {summary(error)}"
+        raise BridgeError(cause, fix="check that Python can import it", where=raising_line(error)) from error
+
+
+def import_code(source: str) -> types.ModuleType:
+    """Import a file by its path, with its folder on the search path as for a script, or a module by its name."""
+    if not source.endswith(".py"):
+        sys.path.insert(0, "")
+        with _running_user_code(source):
+            return importlib.import_module(source)
+    path = Path(source).resolve()
+    if not path.is_file():
+        raise BridgeError(f"there is no file {source}", fix="check the path")
+    name = path.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    specification: Any = importlib.util.spec_from_file_location(name, path)
+    sys.path.insert(0, str(path.parent))
+    module = importlib.util.module_from_spec(specification)
+    sys.modules[name] = module
+    try:
+        with _running_user_code(source):
+            specification.loader.exec_module(module)
+    except BridgeError:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def find_program(specification: str) -> Any:
+    """The function, module or exported program at `source:name`. A module's class is made with no arguments."""
+    source, _, name = specification.rpartition(":")
+    if not source or not name:
+        raise BridgeError(f"{specification} does not name a program", fix=_FORMS)
+    code = import_code(source)
+    try:
+        program = operator.attrgetter(name)(code)
+    except AttributeError:
+        own = [
+            key
+            for key, value in vars(code).items()
+            if isinstance(value, torch.nn.Module)
+            or (callable(value) and getattr(value, "__module__", "") == code.__name__)
+        ]
+        raise BridgeError(f"{source} has no {name}", fix=f"it has {', '.join(own)}" if own else _FORMS) from None
+    if isinstance(program, type) and issubclass(program, torch.nn.Module):
+        with _running_user_code(specification):
+            return program()
+    return program.__wrapped__ if isinstance(program, CompiledFunction | CompiledModule) else program

@@ -1,0 +1,1 @@
+"""MLIR itself: the context, element types, locations, traversal, passes and text."""

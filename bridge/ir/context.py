@@ -1,0 +1,67 @@
+"""The one MLIR context of the process, and source locations in it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+
+from torch_mlir import ir
+
+from bridge.adapters.mlir import new_context
+from bridge.errors import BridgeError, SourceLine
+
+# Loading dialects into several contexts crashes, so there is one, and whoever compiles holds this lock.
+compiler_lock = threading.RLock()
+
+_context = functools.cache(new_context)
+
+
+@contextlib.contextmanager
+def mlir_context() -> Iterator[ir.Context]:
+    """Hold the context. All IR is read and written inside this."""
+    with compiler_lock, _context() as context, ir.Location.unknown():
+        yield context
+
+
+def location(where: SourceLine | None) -> ir.Location:
+    return ir.Location.file(where.file, where.line, 0) if where else ir.Location.unknown()
+
+
+def source_line(loc: ir.Location) -> SourceLine | None:
+    if isinstance(loc, ir.FileLineColLoc):
+        return SourceLine(loc.filename, loc.start_line)
+    if isinstance(loc, ir.NameLoc):
+        return source_line(loc.child_loc)
+    if isinstance(loc, ir.CallSiteLoc):
+        return source_line(loc.caller)
+    if isinstance(loc, ir.FusedLoc):
+        return next(filter(None, map(source_line, loc.locations)), None)
+    return None
+
+
+@contextlib.contextmanager
+def located(where: SourceLine | None) -> Iterator[None]:
+    """Give new ops this line, and blame it for any `BridgeError`."""
+    with location(where) if where else contextlib.nullcontext():
+        try:
+            yield
+        except BridgeError as error:
+            error.at(where)
+            raise
+
+
+@contextlib.contextmanager
+def before(op: ir.Operation) -> Iterator[None]:
+    """Build in front of `op`, on behalf of its source line."""
+    with ir.InsertionPoint(op), located(source_line(op.location)):
+        yield
+
+
+def diagnostic_error(error: ir.MLIRError, heading: str, fix: str | None = None) -> BridgeError:
+    """MLIR's first diagnostic as a `BridgeError`."""
+    first = next(iter(error.error_diagnostics), None)
+    if first is None:
+        return BridgeError(f"{heading}: {error.message}", fix=fix)
+    return BridgeError(f"{heading}: {first.message}", fix=fix, where=source_line(first.location))

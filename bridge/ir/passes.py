@@ -1,0 +1,93 @@
+"""Named passes, run by MLIR's pass manager and verified one by one."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable
+
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
+
+from bridge.errors import BridgeError, raising_line, summary
+from bridge.ir.context import diagnostic_error
+
+Rewrite = Callable[[ir.Operation], None]
+Observer = Callable[[str, ir.Operation], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """A rewrite of a whole module, in place."""
+
+    name: str
+    rewrite: Rewrite
+
+
+_registry: dict[str, Pass] = {}
+
+
+def register_pass(name: str, *, replace: bool = False) -> Callable[[Rewrite], Pass]:
+    """Decorator: make `rewrite(module)` a pass that `passes=` and `hlo-bridge opt` know by `name`."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name):
+        raise BridgeError(f"{name!r} is not a pass name", fix='write @bridge.register_pass("my-pass")')
+
+    def register(rewrite: Rewrite) -> Pass:
+        if name in _registry and not replace:
+            raise BridgeError(f"a pass named {name} exists already", fix="choose another name, or pass replace=True")
+        _registry[name] = Pass(name, rewrite)
+        return _registry[name]
+
+    return register
+
+
+def run_passes(module: ir.Operation, passes: Iterable[Pass | str], observe: Observer | None = None) -> None:
+    """Run each pass on `module`. A string names a registered pass, or else one of MLIR's own."""
+    for entry in passes:
+        step = _registry.get(entry, entry) if isinstance(entry, str) else entry
+        name = step if isinstance(step, str) else step.name
+        manager = PassManager("builtin.module")
+        manager.enable_verifier(True)
+        failures: list[BaseException] = []
+        if isinstance(step, str):
+            _add_builtin(manager, step)
+        else:
+            manager.add(_guarded(step, failures), name=name, argument=name)
+        try:
+            manager.run(module)
+        except ir.MLIRError as error:
+            if not failures:
+                raise diagnostic_error(error, f"pass {name} left invalid IR", "correct the pass") from None
+        if failures:
+            _raise_failure(name, failures[0])
+        if observe:
+            observe(name, module)
+
+
+def _add_builtin(manager: PassManager, pipeline: str) -> None:
+    for text in (pipeline, f"func.func({pipeline})"):
+        try:
+            manager.add(text)
+        except ValueError:
+            continue
+        return
+    known = ", ".join(sorted(_registry))
+    raise BridgeError(f"there is no pass {pipeline!r}", fix=f"use one of MLIR's, such as cse, or one of: {known}")
+
+
+def _guarded(step: Pass, failures: list[BaseException]) -> Callable[..., None]:
+    # An exception must not unwind through the pass manager's C++ frames.
+    def run(module: ir.Operation, handle: object) -> None:
+        try:
+            step.rewrite(module.operation)
+        except BaseException as error:
+            failures.append(error)
+            handle.signal_pass_failure()  # type: ignore[attr-defined]
+
+    return run
+
+
+def _raise_failure(name: str, error: BaseException) -> None:
+    if isinstance(error, BridgeError) or not isinstance(error, Exception):
+        raise error
+    raise BridgeError(f"pass {name} raised {summary(error)}", where=raising_line(error)) from error

@@ -1,0 +1,77 @@
+"""Finding and replacing ops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch_mlir import ir
+
+from bridge.errors import BridgeError
+
+
+def walk(root: ir.Operation) -> list[ir.Operation]:
+    """Every op under `root` in program order, each after the ops in its own regions.
+
+    It is a snapshot: the op in hand and those before it may be erased along the way.
+    """
+    found: list[ir.Operation] = []
+
+    def collect(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(collect)
+    return found[:-1]
+
+
+def operations(block: ir.Block) -> list[ir.Operation]:
+    return [view.operation for view in block.operations]
+
+
+def blocks(op: ir.Operation) -> Iterator[ir.Block]:
+    """The blocks directly inside `op`."""
+    for region in op.regions:
+        yield from region.blocks
+
+
+def terminator(block: ir.Block) -> ir.Operation:
+    return block.operations[len(block.operations) - 1].operation
+
+
+def operand_types(op: ir.Operation) -> list[ir.Type]:
+    return [value.type for value in op.operands]
+
+
+def producer(value: ir.Value) -> ir.Operation | None:
+    """The op that has `value` as a result; None for a block's argument."""
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    """One op for each use of `value`."""
+    return [use.owner.operation for use in value.uses]
+
+
+def replace(op: ir.Operation, values: Iterable[ir.Value]) -> None:
+    """Give the uses of `op`'s results to `values`, and erase it."""
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def set_operands(op: ir.Operation, operands: Sequence[ir.Value], name: str | None = None) -> None:
+    """Replace a terminator by one with other operands, and perhaps another name."""
+    ir.Operation.create(name or op.name, operands=list(operands), loc=op.location, ip=ir.InsertionPoint(op))
+    op.erase()
+
+
+def dialects_in(module: ir.Operation) -> set[str]:
+    return {op.name.partition(".")[0] for op in walk(module)}
+
+
+def main_function(module: ir.Operation) -> ir.Operation:
+    for op in operations(module.regions[0].blocks[0]):
+        if op.name == "func.func" and op.attributes["sym_name"].value == "main" and len(op.regions[0].blocks):
+            return op
+    raise BridgeError("the module has no function named main", fix="name the entry point `func.func @main`")

@@ -1,0 +1,132 @@
+"""Libraries of kernels that XLA calls directly, as FFI handlers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch_mlir import ir
+from torch_mlir.execution_engine import ExecutionEngine
+
+from bridge.adapters import xla_ffi
+from bridge.adapters.jax import register_handler
+from bridge.errors import BridgeError
+from bridge.ir.context import diagnostic_error
+from bridge.ir.passes import run_passes
+from bridge.kernels.control import address_of, building, define, otherwise, variable, when
+from bridge.kernels.threads import runtime_symbols
+from bridge.kernels.values import Pointer, Value, constant, pointer_type
+
+_TO_LLVM = (
+    "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-math-to-libm,convert-to-llvm,"
+    "reconcile-unrealized-casts"
+)
+_libraries: dict[str, Library] = {}
+
+
+def vector_bytes() -> int:
+    """The width of this CPU's vectors."""
+    return {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
+
+
+def _field(structure: Pointer, field: Any, dtype: torch.dtype = torch.int64) -> Pointer:
+    return (structure.view(torch.int8) + field.offset).view(dtype)
+
+
+def _follow(structure: Pointer, field: Any, dtype: torch.dtype = torch.int64) -> Pointer:
+    return Pointer.at(_field(structure, field)[0], dtype)
+
+
+class Frame:
+    """One custom call's buffers. Positions may be known only at run time."""
+
+    def __init__(self, address: Pointer) -> None:
+        self.address = address
+
+    def _buffer(self, group: Any, position: Value | int) -> Pointer:
+        return Pointer.at(_follow(_field(self.address, group), xla_ffi.Buffers.buffers)[position], torch.int64)
+
+    def operand(self, position: Value | int, dtype: torch.dtype) -> Pointer:
+        return _follow(self._buffer(xla_ffi.CallFrame.operands, position), xla_ffi.Buffer.data, dtype)
+
+    def result(self, position: Value | int, dtype: torch.dtype) -> Pointer:
+        return _follow(self._buffer(xla_ffi.CallFrame.results, position), xla_ffi.Buffer.data, dtype)
+
+    def operand_shape(self, position: Value | int) -> Pointer:
+        return _follow(self._buffer(xla_ffi.CallFrame.operands, position), xla_ffi.Buffer.dims)
+
+    def result_shape(self, position: Value | int) -> Pointer:
+        return _follow(self._buffer(xla_ffi.CallFrame.results, position), xla_ffi.Buffer.dims)
+
+
+def _handler(kernel: Callable[[Frame], None], address: ir.Value) -> Pointer:
+    frame = Pointer(address, torch.int64)
+    extension = _follow(frame, xla_ffi.CallFrame.extension_start)
+    asks_version = variable(False)
+    with when(extension.address != 0):
+        asks_version.set(_field(extension, xla_ffi.Extension.type, torch.int32)[0] == xla_ffi.METADATA_EXTENSION)
+    with when(asks_version):
+        metadata = _follow(extension, xla_ffi.Extension.metadata)
+        fields = (xla_ffi.Metadata.major_version, xla_ffi.Metadata.minor_version, xla_ffi.Metadata.traits)
+        for field, number in zip(fields, (*xla_ffi.VERSION, 0), strict=True):
+            _field(metadata, field, torch.int32)[0] = number
+    with otherwise():
+        kernel(Frame(frame))
+    return Pointer.at(constant(0), torch.int64)
+
+
+class Library:
+    """Kernels that are generated and compiled together, when a program first needs one.
+
+    Each kernel is a function of a `Frame`. `target(kernel)` is the name to give `hlo.custom_call`.
+    """
+
+    def __init__(self, name: str, kernels: Mapping[str, Callable[[Frame], None]]) -> None:
+        if name in _libraries:
+            raise BridgeError(f"a kernel library named {name} exists already", fix="create each library once")
+        self.name = name
+        self._kernels = kernels
+        self._engine: ExecutionEngine | None = None
+        _libraries[name] = self
+
+    def target(self, kernel: str) -> str:
+        return f"{self.name}.{kernel}"
+
+    def generate(self) -> ir.Module:
+        with ir.Location.unknown():
+            module = ir.Module.create()
+            module.operation.attributes["sym_name"] = ir.StringAttr.get(self.name)
+            with building(module):
+                for name, kernel in self._kernels.items():
+                    define(f"handle_{name}", [pointer_type()], functools.partial(_handler, kernel), public=True)
+                    # The engine hands out only wrappers with packed arguments, so one of those tells the address.
+                    define(f"address_of_{name}", [], functools.partial(address_of, f"handle_{name}", 1, 1), public=True)
+        try:
+            module.operation.verify()
+        except ir.MLIRError as error:
+            raise diagnostic_error(error, f"the kernels of {self.name} are not valid") from None
+        return module
+
+    def load(self) -> None:
+        """Compile the kernels and tell XLA of them, once."""
+        if self._engine is not None:
+            return
+        module = self.generate()
+        run_passes(module.operation, [_TO_LLVM])
+        engine = ExecutionEngine(module, opt_level=2)
+        for symbol, address in runtime_symbols().items():
+            engine.raw_register_runtime(symbol, ctypes.c_void_p(address))
+        for name in self._kernels:
+            handler = ctypes.c_void_p()
+            packed = (ctypes.c_void_p * 1)(ctypes.addressof(handler))
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.raw_lookup(f"address_of_{name}"))(packed)
+            register_handler(self.target(name), handler.value or 0)
+        self._engine = engine
+
+
+def library_for(target: str) -> Library | None:
+    """The library that has the kernel for a custom call's target."""
+    return _libraries.get(target.rpartition(".")[0])

@@ -1,0 +1,1 @@
+"""From the FX graph to the hybrid IR, and from there to StableHLO."""

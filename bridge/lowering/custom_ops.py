@@ -1,0 +1,142 @@
+"""Replacing custom ops in the IR by the implementations that users registered."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from torch_mlir import ir
+
+from bridge import hlo, kernels
+from bridge.adapters.torch import pytree
+from bridge.capture.decompose import decompose
+from bridge.capture.failures import explaining_failures
+from bridge.capture.functionalize import functionalize
+from bridge.capture.tracing import trace
+from bridge.errors import BridgeError, raising_line, summary
+from bridge.ir.context import before
+from bridge.ir.passes import register_pass
+from bridge.ir.walk import replace, walk
+from bridge.lowering.from_jax import call_jax
+from bridge.lowering.implementations import Implementation, Route, implementation_of
+from bridge.lowering.importer import as_ir_value, check_results, import_graph
+from bridge.lowering.table import rules
+from bridge.ops.definition import OpDefinition, unbind, written_arguments
+from bridge.ops.registry import definition_named, result_specs
+from bridge.ops.verifier import fake_arguments, flat_results
+
+_DEEPEST = 32
+_kernel_libraries: dict[tuple[object, str], kernels.Library] = {}
+
+
+def _one_or_all(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[Any]:
+    arguments = definition.read(op)
+
+    def run(**fakes: Any) -> list[Any]:
+        args, kwargs = unbind(definition.op, fakes)
+        return flat_results(definition.op, fakes, function(*args, **kwargs))
+
+    with explaining_failures():
+        traced = trace(run, (), fake_arguments(arguments)[1])
+    graph, changed = functionalize(traced.graph)
+    inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, hlo.Tensor)]
+    owners = [name for name, value in arguments.items() for x in pytree.tree_leaves(value) if isinstance(x, hlo.Tensor)]
+    if culprits := {owners[position] for position in changed} - set(written_arguments(definition.op)):
+        cause = f"the lowering of {definition.op} changes {', '.join(sorted(culprits))} in place, but the op does not"
+        raise BridgeError(cause, fix="change a .clone(), or declare the mutation in the op's schema")
+    results = import_graph(decompose(graph, rules), inputs)
+    return [as_ir_value(result) for result in results[: len(results) - len(changed)]]
+
+
+def _by_builder(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> Any:
+    args, kwargs = unbind(definition.op, definition.read(op))
+    return function(_one_or_all(result_specs(op)), *args, **kwargs)
+
+
+def _by_jax(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[hlo.Tensor]:
+    args, kwargs = unbind(definition.op, definition.read(op))
+    return call_jax(function, *args, **kwargs)
+
+
+def _by_kernel(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[hlo.Tensor]:
+    """One kernel for each distinct signature, with the shapes and attributes as constants."""
+    operands: list[hlo.Tensor] = []
+
+    def loader(tensor: hlo.Tensor) -> Callable[[kernels.Frame], Any]:
+        position, spec, is_number = len(operands), hlo.Spec(tensor.shape, tensor.dtype), isinstance(tensor, hlo.Scalar)
+        operands.append(tensor)
+
+        def load(frame: kernels.Frame) -> Any:
+            buffer = kernels.Buffer(frame.operand(position, spec.dtype), spec.shape)
+            return buffer[0] if is_number else buffer
+
+        return load
+
+    arguments, specs = definition.read(op), result_specs(op)
+    loaders = pytree.tree_map_only(hlo.Tensor, loader, arguments)
+
+    def kernel(frame: kernels.Frame) -> None:
+        args, kwargs = unbind(definition.op, pytree.tree_map(lambda x: x(frame) if callable(x) else x, loaders))
+        outs = [kernels.Buffer(frame.result(k, spec.dtype), spec.shape) for k, spec in enumerate(specs)]
+        function(_one_or_all(outs), *args, **kwargs)
+
+    key = function, repr((op.name, arguments, specs))
+    if key not in _kernel_libraries:
+        name = f"{op.name}.{hashlib.sha256(key[1].encode()).hexdigest()[:8]}"
+        while kernels.library_for(f"{name}.run"):  # The op's kernel was replaced.
+            name += "_"
+        library = kernels.Library(name, {"run": kernel})
+        library.generate()
+        _kernel_libraries[key] = library
+    return hlo.custom_call(_kernel_libraries[key].target("run"), op.results.types, operands, has_side_effect=not specs)
+
+
+_ROUTES = {Route.TORCH: _by_torch, Route.BUILDER: _by_builder, Route.JAX: _by_jax, Route.KERNEL: _by_kernel}
+
+
+def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implementation) -> None:
+    source = f"the {implementation.route.value} rule for {definition.op}"
+    with before(op):
+        specs = result_specs(op)
+        try:
+            results = _ROUTES[implementation.route](implementation.function, definition, op)
+        except BridgeError:
+            raise
+        except Exception as error:
+            raise BridgeError(f"{source} raised {summary(error)}", where=raising_line(error)) from error
+        check_results(source, specs, results)
+    replace(op, [result.value for result in pytree.tree_leaves(results) if result is not None])
+
+
+def _expand_all(module: ir.Operation, *, native: bool) -> None:
+    """An implementation may use other custom ops, so this goes on until none is left."""
+    for _ in range(_DEEPEST):
+        pending = [
+            (op, definition, implementation)
+            for op in walk(module)
+            if (definition := definition_named(op.name))
+            and (implementation := implementation_of(definition.op, native=native))
+        ]
+        if not pending:
+            return
+        name = pending[0][1].op
+        for entry in pending:
+            _expand(*entry)
+    raise BridgeError(f"the lowering of {name} leads back to that op", fix="write it in other ops")
+
+
+@register_pass("lower-custom-ops")
+def lower_custom_ops(module: ir.Operation) -> None:
+    """Apply the registered torch, builder and JAX rules."""
+    _expand_all(module, native=False)
+
+
+@register_pass("lower-custom-ops-native")
+def lower_custom_ops_native(module: ir.Operation) -> None:
+    """Apply the registered rules, preferring native kernels."""
+    _expand_all(module, native=True)

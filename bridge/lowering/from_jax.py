@@ -1,0 +1,55 @@
+"""Building the StableHLO of a JAX function in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from torch_mlir import ir
+
+from bridge import hlo
+from bridge.adapters.torch import pytree
+from bridge.errors import BridgeError
+from bridge.ir.dtypes import numpy_dtype
+from bridge.ir.passes import run_passes
+from bridge.ir.walk import blocks, main_function, operations, walk
+
+
+def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hlo.Tensor]:
+    """The flat results of `function`, which gets a JAX array for each `hlo.Tensor`. Shapes must be static."""
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, hlo.Tensor)]
+
+    def flat(*arrays: Any) -> Any:
+        remaining = iter(arrays)
+        call = pytree.tree_unflatten([next(remaining) if isinstance(x, hlo.Tensor) else x for x in leaves], spec)
+        return function(*call[0], **call[1])
+
+    shapes = [jax.ShapeDtypeStruct(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors]
+    with jax.enable_x64(True):
+        # jaxlib has its own copy of MLIR, so the module crosses as text.
+        text = jax.jit(flat, keep_unused=True).trace(*shapes).lower(lowering_platforms=("cpu",)).as_text()
+    module = ir.Operation.parse(text).operation
+    run_passes(module, ["stablehlo-legalize-composite-to-call", "inline{default-pipeline=}"])
+    return _splice(main_function(module), tensors)
+
+
+def _splice(function: ir.Operation, inputs: list[hlo.Tensor]) -> list[hlo.Tensor]:
+    """Move a function's ops to the insertion point."""
+    for op in walk(function):
+        if op.name == "stablehlo.custom_call":
+            raise BridgeError(
+                f"the JAX function needs the custom call {op.attributes['call_target_name'].value}",
+                fix="write it without that routine, or let the op call back to PyTorch",
+            )
+        op.location = ir.Location.current
+    (block,) = blocks(function)
+    for argument, tensor in zip(block.arguments, inputs, strict=True):
+        argument.replace_all_uses_with(tensor.value)
+    *ops, end = operations(block)
+    for op in ops:
+        ir.InsertionPoint.current.insert(op.detach_from_parent().operation)
+    results = [hlo.Tensor(value) for value in end.operands]
+    end.erase()
+    return results

@@ -1,0 +1,163 @@
+"""The walk over an FX graph that builds the hybrid IR."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch_mlir import ir
+from torch_mlir.dialects import func
+
+from bridge import hlo
+from bridge.adapters.torch import OpOverload, is_custom, pytree
+from bridge.capture.convention import ir_name
+from bridge.capture.decompose import decompose
+from bridge.capture.exporting import Captured
+from bridge.capture.functionalize import WithoutMutation
+from bridge.capture.graphs import example, outputs, placeholders
+from bridge.errors import BridgeError
+from bridge.ir.context import located, location
+from bridge.lowering import signature
+from bridge.lowering.sizes import Sizes, known_number
+from bridge.lowering.table import rules
+from bridge.ops.definition import bind, unbind
+from bridge.ops.opaque import Opaque, wrap
+from bridge.ops.registry import build_op, definition_of
+from bridge.ops.verifier import number_dtype
+
+aten = torch.ops.aten
+_SAME_VALUE = {aten.alias.default, aten.detach.default, aten.contiguous.default}
+
+
+@dataclasses.dataclass(frozen=True)
+class Subgraph:
+    """What a rule gets for a branch or a loop body. Calling it builds the graph at the insertion point."""
+
+    graph: fx.Graph
+    sizes: Sizes
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return import_graph(self.graph, inputs, self.sizes)
+
+
+def as_ir_value(value: Any) -> Any:
+    """A Python number as the 0-d tensor that stands for it; anything else as it is."""
+    return hlo.Scalar(hlo.constant(value).value) if isinstance(value, bool | int | float | complex) else value
+
+
+def _typed_like(fake: Any, value: Any) -> Any:
+    """Mark the values that are numbers in Python, and unmark the others."""
+    if isinstance(value, list | tuple):
+        return [_typed_like(*pair) for pair in zip(fake, value, strict=True)]
+    if not isinstance(value, hlo.Tensor):
+        return value
+    return hlo.Tensor(value.value) if isinstance(fake, torch.Tensor) else hlo.Scalar(value.value)
+
+
+def _custom_op(target: OpOverload | WithoutMutation, out: Any, args: Any, kwargs: Any) -> Any:
+    op = target.op if isinstance(target, WithoutMutation) else target
+    definition = definition_of(op)
+    specs, nesting = pytree.tree_flatten(out)
+    types = [definition.result_type(k, spec) for k, spec in enumerate(filter(None, specs))]
+    results = map(wrap, definition.build(bind(op, args, kwargs), types).results)
+    return pytree.tree_unflatten([spec and next(results) for spec in specs], nesting)
+
+
+def _opaque_operand(target: Any, opaque: Opaque) -> Opaque:
+    if target is aten.clone.default:
+        return build_op(opaque.kind.copy, [opaque.type], opaque)[0]
+    if target in _SAME_VALUE:
+        return opaque
+    noun = opaque.kind.noun
+    raise BridgeError(f"{target} is applied to a {noun}, whose contents are private", fix=f"use the {noun}'s own ops")
+
+
+def check_results(source: str, specs: Any, results: Any) -> None:
+    """Whoever wrote a rule, its results must have the types that capture promised."""
+    wanted = [spec.type for spec in pytree.tree_leaves(specs) if spec is not None]
+    given = [getattr(result, "type", result) for result in pytree.tree_leaves(results) if result is not None]
+    if wanted != given:
+        listed = [", ".join(map(str, types)) or "nothing" for types in (given, wanted)]
+        cause = f"{source} gives {listed[0]}, but the op gives {listed[1]}"
+        raise BridgeError(cause, fix="make the rule and the op's fake kernel agree")
+
+
+def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
+    target, fake = node.target, node.meta.get("val")
+    if not isinstance(target, OpOverload | WithoutMutation) and (number := known_number(fake)) is not None:
+        return number
+    if target not in rules:
+        assert is_custom(target) or isinstance(target, WithoutMutation)
+        return _custom_op(target, sizes.spec(fake), args, kwargs)  # type: ignore[arg-type]
+    if not isinstance(target, OpOverload):
+        return rules[target](sizes.spec(fake), *args, **kwargs)
+    for leaf in pytree.tree_leaves((args, kwargs)):
+        if isinstance(leaf, Opaque):
+            return _opaque_operand(target, leaf)
+    out = sizes.spec(fake)
+    args, kwargs = unbind(target, bind(target, args, kwargs))
+    result = rules[target](out, *args, **kwargs)
+    if number_dtype(result) is None:
+        check_results(f"the rule for {target}", out, result)
+    return result
+
+
+def import_graph(graph: fx.Graph, inputs: Sequence[Any], outer: Sizes | None = None) -> list[Any]:
+    """Build a decomposed graph at the insertion point, and return its outputs."""
+    sizes = Sizes(outer)
+    values: dict[fx.Node, Any] = {}
+    given = dict(zip(placeholders(graph), inputs, strict=True))
+    for node in graph.nodes:
+        if node.op == "output":
+            break
+        fake = example(node)
+        if node.op == "placeholder":
+            value = given[node]
+        else:
+            # A constant has the line of its first use.
+            with located(next(filter(None, (n.meta.get("line") for n in (node, *node.users))), None)):
+                if node.op == "get_attr":
+                    value = Subgraph(fake, sizes) if isinstance(fake, fx.Graph) else hlo.constant(fake)
+                else:
+                    value = _lower(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__), sizes)
+        values[node] = value = _typed_like(fake, value)
+        sizes.learn(fake, value)
+    return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+
+def _argument_type(fake: Any) -> ir.Type:
+    if not isinstance(fake, torch.Tensor):
+        raise BridgeError(f"an input is a {type(fake).__name__}", fix="pass it as a tensor")
+    return hlo.tensor_type(fake.shape, fake.dtype)
+
+
+def import_program(captured: Captured) -> ir.Operation:
+    """The module for a captured program, unverified."""
+    graph = decompose(captured.graph, rules)
+    lines = [node.meta["line"] for node in graph.nodes if node.meta.get("line")]
+    module = ir.Operation.create("builtin.module", regions=1, ip=False).operation
+    types = [_argument_type(node.meta["val"]) for node in placeholders(graph)]
+    names = [*captured.convention.tensors, *captured.weights]
+    with location(next(iter(lines), None)) as start:
+        main = func.FuncOp("main", (types, []), ip=ir.InsertionPoint(module.regions[0].blocks.append()))
+        block = main.add_entry_block([ir.Location.name(ir_name(name), start) for name in names])
+    with ir.InsertionPoint(block), location(lines[-1] if lines else None):
+        results = [
+            as_ir_value(value) for value in import_graph(graph, [wrap(argument) for argument in block.arguments])
+        ]
+        for result in results:
+            if isinstance(result, Opaque):
+                cause = f"the program returns a {result.kind.noun}, which exists only inside it"
+                raise BridgeError(cause, fix="return what you read from it").at(lines[-1])
+        func.ReturnOp([result.value for result in results])
+    first_written = len(results) - len(captured.written)
+    signature.declare(
+        main.operation,
+        [{}] * len(captured.convention.tensors) + [{signature.WEIGHT: name} for name in captured.weights],
+        [{signature.NUMBER: True} if isinstance(result, hlo.Scalar) else {} for result in results[:first_written]]
+        + [{signature.WRITES: position} for position in captured.written],
+    )
+    return module

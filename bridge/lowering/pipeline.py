@@ -1,0 +1,78 @@
+"""The passes between the stages."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from bridge.capture.exporting import Captured
+from bridge.errors import BridgeError
+from bridge.ir.context import diagnostic_error, source_line
+from bridge.ir.passes import Observer, Pass, run_passes
+from bridge.ir.walk import walk
+from bridge.lowering import control_flow, rules  # noqa: F401  Importing them fills the table.
+from bridge.lowering.callbacks import call_back, callback_sites
+from bridge.lowering.custom_ops import lower_custom_ops, lower_custom_ops_native
+from bridge.lowering.effects import thread_effects
+from bridge.lowering.importer import import_program
+from bridge.lowering.scf_to_stablehlo import scf_to_stablehlo
+from bridge.ops.dialects import dialects_of
+from bridge.ops.linearity import check_consumption
+
+
+def to_hybrid(captured: Captured) -> ir.Operation:
+    module = import_program(captured)
+    try:
+        module.verify()
+    except ir.MLIRError as error:
+        raise diagnostic_error(error, "the program is not valid") from None
+    run_passes(module, [check_consumption, "cse"])
+    return module
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """Each method leaves its argument as it is, and returns the module of a later stage."""
+
+    user_passes: Sequence[Pass | str] = ()
+    optimize: bool = True
+    allow_custom_calls: bool = False
+    observe: Observer | None = None
+
+    def optimized(self, hybrid: ir.Operation) -> ir.Operation:
+        module = hybrid.clone(ip=False).operation
+        run_passes(module, self.user_passes, self.observe)
+        own = [step for dialect in dialects_of(module) for step in dialect.optimize] if self.optimize else []
+        run_passes(module, [*own, check_consumption, "cse"], self.observe)
+        return module
+
+    def lowered(self, optimized: ir.Operation, *, native: bool) -> ir.Operation:
+        """The `runtime` stage if `native`, and else the `stablehlo` stage."""
+        module = optimized.clone(ip=False).operation
+        run_passes(module, [lower_custom_ops_native if native else lower_custom_ops], self.observe)
+        own = [step for dialect in dialects_of(module) for step in (dialect.lower_native if native else dialect.lower)]
+        run_passes(module, [*own, call_back], self.observe)
+        if not (native or self.allow_custom_calls):
+            _refuse_callbacks(module)
+        run_passes(module, ["chlo-legalize-to-stablehlo", scf_to_stablehlo, thread_effects, "cse"], self.observe)
+        _require_stablehlo(module)
+        return module
+
+
+def _refuse_callbacks(module: ir.Operation) -> None:
+    if sites := callback_sites(module):
+        raise BridgeError(
+            f"StableHLO alone cannot run {', '.join(sorted({site.definition.name for site in sites}))}",
+            fix="give it a rule with @bridge.register_lowering, use the cpu target, or allow custom calls",
+        ).at(sites[0].where)
+
+
+def _require_stablehlo(module: ir.Operation) -> None:
+    for op in walk(module):
+        if not op.name.startswith(("stablehlo.", "func.")):
+            cause = f"{op.name} has no lowering to StableHLO"
+            raise BridgeError(cause, fix="write it in StableHLO ops, or lower it with a pass").at(
+                source_line(op.location)
+            )

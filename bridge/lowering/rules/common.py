@@ -1,0 +1,47 @@
+"""PyTorch's conventions that many rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bridge import hlo
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """PyTorch computes 16-bit floats in 32 bits, and rounds once."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def is_integral(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def promoted(a: hlo.Operand, b: hlo.Operand) -> torch.dtype:
+    def stand_in(x: hlo.Operand) -> Any:
+        if isinstance(x, hlo.Scalar):
+            return torch.zeros((), dtype=x.dtype).item()
+        return torch.empty([1] * min(x.ndim, 1), dtype=x.dtype, device="meta") if isinstance(x, hlo.Tensor) else x
+
+    return torch.result_type(stand_in(a), stand_in(b))
+
+
+def spread(x: hlo.Operand, out: hlo.Spec, dtype: torch.dtype | None = None) -> hlo.Tensor:
+    """An operand in the result's shape, and in its dtype unless another is given."""
+    return hlo.full(out.shape, x, dtype or out.dtype)
+
+
+def axis(dim: int, rank: int) -> int:
+    """A dimension counted from the front. PyTorch lets a 0-d tensor have dimension 0."""
+    return dim % max(rank, 1)
+
+
+def axes(dims: int | Sequence[int] | None, rank: int) -> list[int]:
+    """The dimensions to reduce, where none means all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return sorted(axis(dim, rank) for dim in listed) if rank else []

@@ -1,0 +1,71 @@
+"""Ops that make a tensor from no other's values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from bridge import hlo
+from bridge.hlo import Operand, Spec, Tensor
+from bridge.lowering.rules.common import aten, is_integral, prims, spread, wide
+from bridge.lowering.table import rule
+from bridge.ops.effects import random_uniform
+
+
+@rule(aten.full.default, aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
+def _full(out: Spec, model: Any, value: Operand, **_: Any) -> Tensor:
+    return spread(value, out)
+
+
+@rule(aten.scalar_tensor.default)
+def _scalar_tensor(out: Spec, value: Operand, **_: Any) -> Tensor:
+    return spread(value, out)
+
+
+@rule(
+    aten.zeros.default,
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.empty_permuted.default,
+    aten.empty_like.default,
+)
+def _zeros(out: Spec, *_: Any, **__: Any) -> Tensor:
+    return spread(0, out)
+
+
+def _progression(out: Spec, start: Operand, step: Operand) -> Tensor:
+    exact = torch.int64 if is_integral(out.dtype) else torch.float64
+    counts = hlo.iota(out.shape, 0, exact)
+    if step != 1:
+        counts = counts * spread(step, out, exact)
+    return hlo.convert(counts if start == 0 else counts + spread(start, out, exact), out.dtype)
+
+
+@rule(aten.arange.start_step)
+def _arange(out: Spec, start: Operand, end: Operand, step: Operand, **_: Any) -> Tensor:
+    return _progression(out, start, step)
+
+
+@rule(prims.iota.default)
+def _iota(out: Spec, length: Any, *, start: Operand, step: Operand, **_: Any) -> Tensor:
+    return _progression(out, start, step)
+
+
+@rule(aten.rand.default, aten.rand_like.default)
+def _rand(out: Spec, *_: Any, **__: Any) -> Tensor:
+    return random_uniform(out.shape, out.dtype)
+
+
+@rule(aten.randn.default, aten.randn_like.default)
+def _randn(out: Spec, *_: Any, **__: Any) -> Tensor:
+    """Box and Muller's transform. A complex sample has variance 1 over both parts."""
+    real = wide(out.dtype.to_real())
+    variance = 0.5 if out.dtype.is_complex else 1.0
+    radius = hlo.unary("sqrt", hlo.unary("log", 1 - random_uniform(out.shape, real)) * (-2 * variance))
+    angle = random_uniform(out.shape, real) * (2 * math.pi)
+    first = radius * hlo.unary("cosine", angle)
+    return hlo.convert(
+        hlo.make_complex(first, radius * hlo.unary("sine", angle)) if out.dtype.is_complex else first, out.dtype
+    )

@@ -1,0 +1,72 @@
+"""The attributes on `main` that tell a caller what each argument and result is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from bridge import hlo
+from bridge.errors import BridgeError
+from bridge.ir.context import source_line
+from bridge.ir.walk import operand_types, terminator
+
+WEIGHT = "bridge.weight"  # On an argument: the weight's name.
+SEED = "bridge.seed"  # On an argument: the call's random seed.
+WRITES = "bridge.writes"  # On a result: the position of the argument that it is the new value of.
+NUMBER = "bridge.number"  # On a result: Python gets it as a number.
+STATUS = "bridge.status"  # On a result: the failed check's number, or 0, and the value that it shows.
+CHECKS = "bridge.checks"  # On the module: each check's message, error and line.
+
+Roles = Sequence[Mapping[str, Any]]
+
+
+def body(main: ir.Operation) -> ir.Block:
+    return main.regions[0].blocks[0]
+
+
+def roles(main: ir.Operation) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The attributes of each argument and of each result."""
+    kind = main.attributes["function_type"].value
+
+    def read(key: str, count: int) -> list[dict[str, Any]]:
+        if key not in main.attributes:
+            return [{} for _ in range(count)]
+        return [{named.name: named.attr for named in entry} for entry in main.attributes[key]]
+
+    return read("arg_attrs", len(kind.inputs)), read("res_attrs", len(kind.results))
+
+
+def declare(main: ir.Operation, arguments: Roles, results: Roles) -> None:
+    """Make the function's type match its body, with these attributes."""
+    kind = ir.FunctionType.get(body(main).arguments.types, operand_types(terminator(body(main))))
+    main.attributes["function_type"] = ir.TypeAttr.get(kind)
+    for key, entries in (("arg_attrs", arguments), ("res_attrs", results)):
+        if any(entries):
+            main.attributes[key] = ir.ArrayAttr.get([hlo.attribute(entry) for entry in entries])
+
+
+def verify(main: ir.Operation) -> None:
+    """Refuse attributes that do not fit `main`, since a caller acts on them."""
+    kind, (arguments, results) = main.attributes["function_type"].value, roles(main)
+    for role, types, entries, wanted in (
+        (SEED, kind.inputs, arguments, "tensor<i64>"),
+        (STATUS, kind.results, results, "tensor<2xi64>"),
+    ):
+        if any(role in entry for entry in entries[:-1]) or (
+            entries and role in entries[-1] and str(types[-1]) != wanted
+        ):
+            raise BridgeError(f"{role} is misplaced", fix=f"put it last, on a {wanted}").at(source_line(main.location))
+    ordinary = [entry for entry in results if STATUS not in entry]
+    written = [WRITES in entry for entry in ordinary]
+    targets = [
+        (getattr(e[WRITES], "value", None), t) for e, t in zip(ordinary, kind.results, strict=False) if WRITES in e
+    ]
+    fits = [(position, t) for position, t in enumerate(kind.inputs) if SEED not in arguments[position]]
+    if written != sorted(written) or any(target not in fits for target in targets):
+        fix = "put such results last, each with the position and the type of an argument"
+        raise BridgeError(f"{WRITES} is misplaced", fix=fix).at(source_line(main.location))
+    for value_type in (*kind.inputs, *kind.results):
+        if not isinstance(value_type, ir.RankedTensorType):
+            raise BridgeError(f"main takes or returns {value_type}", fix="use tensors").at(source_line(main.location))

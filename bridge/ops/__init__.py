@@ -1,0 +1,1 @@
+"""`torch.library` ops as registered MLIR ops, with their types, verifiers and dialects."""

@@ -1,0 +1,111 @@
+"""Types that a dialect keeps to itself: tensors in PyTorch, but not in the IR."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch_mlir import ir
+from torch_mlir.dialects import irdl
+
+from bridge import hlo
+from bridge.errors import BridgeError
+from bridge.ir.walk import blocks, producer, walk
+from bridge.ops.irdl import extending
+
+CAST = "builtin.unrealized_conversion_cast"
+opaque_types: dict[str, OpaqueType] = {}
+
+
+@dataclasses.dataclass(eq=False)
+class OpaqueType:
+    """The type `!dialect.name<parameters>`, whose parameters are ints and MLIR types.
+
+    `from_tensor(shape, dtype)` gives the parameters for the tensor that holds such a value in PyTorch, with None for a
+    dynamic size, and `to_tensor(*parameters)` is its inverse. `copy` is the op that `.clone()` stands for. If
+    `reuse_fix` is given, an op consumes such a value, and using it again is an error that gives this advice.
+    """
+
+    name: str
+    parameters: Sequence[str]
+    from_tensor: Callable[[Sequence[int | None], torch.dtype], Sequence[int | ir.Type]]
+    to_tensor: Callable[..., tuple[Sequence[int | None], torch.dtype]]
+    copy: Any
+    reuse_fix: str | None = None
+    _loaded: bool = dataclasses.field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        if self.name in opaque_types:
+            raise BridgeError(f"the type !{self.name} exists already", fix="define each type once")
+        opaque_types[self.name] = self
+
+    @property
+    def noun(self) -> str:
+        return self.name.partition(".")[2]
+
+    def load(self) -> None:
+        if not self._loaded:
+            with extending(self.name.partition(".")[0]), ir.InsertionPoint(irdl.type_(self.noun).body):
+                irdl.parameters([irdl.any() for _ in self.parameters], list(self.parameters))
+            self._loaded = True
+
+    def get(self, *parameters: int | ir.Type) -> ir.Type:
+        self.load()
+        attributes = [hlo.attribute(p) if isinstance(p, int) else ir.TypeAttr.get(p) for p in parameters]
+        return ir.DynamicType.get(self.name, attributes)
+
+
+def opaque_kind(kind: ir.Type) -> OpaqueType | None:
+    if isinstance(kind, ir.RankedTensorType):
+        return None
+    try:
+        return opaque_types.get(ir.DynamicType(kind).type_name)
+    except ValueError:
+        return None
+
+
+def type_parameters(kind: ir.Type) -> list[Any]:
+    """An opaque type's parameters, as ints and MLIR types."""
+    return [parameter.value for parameter in ir.DynamicType(kind).params]
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """A value of an opaque type."""
+
+    value: ir.Value
+
+    @property
+    def type(self) -> ir.Type:
+        return self.value.type
+
+    @property
+    def kind(self) -> OpaqueType:
+        return opaque_types[ir.DynamicType(self.type).type_name]
+
+
+def wrap(value: ir.Value) -> hlo.Tensor | Opaque:
+    return hlo.Tensor(value) if isinstance(value.type, ir.RankedTensorType) else Opaque(value)
+
+
+def cast(value: ir.Value, kind: ir.Type) -> ir.Value:
+    """Go between an opaque value and the tensor that will store it, until `store_as_tensors` removes the step."""
+    source = producer(value)
+    if source is not None and source.name == CAST and source.operands[0].type == kind:
+        return source.operands[0]
+    return ir.Operation.create(CAST, results=[kind], operands=[value]).result
+
+
+def store_as_tensors(module: ir.Operation, opaque: OpaqueType, storage: Callable[[ir.Type], ir.Type]) -> None:
+    """Finish a lowering: each value of `opaque` that regions still carry becomes a `storage(type)`."""
+    ops = walk(module)
+    for op in ops:
+        for value in (*op.results, *(argument for block in blocks(op) for argument in block.arguments)):
+            if opaque_kind(value.type) is opaque:
+                value.set_type(storage(value.type))
+    for op in ops:
+        if op.name == CAST and op.operands[0].type == op.result.type:
+            op.result.replace_all_uses_with(op.operands[0])
+            op.erase()

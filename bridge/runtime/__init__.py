@@ -1,0 +1,1 @@
+"""Running lowered modules on XLA."""

@@ -1,0 +1,137 @@
+"""A lowered module, compiled by XLA and callable on flat tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch_mlir import ir
+
+from bridge.adapters.jax import XlaError, XlaProgram, buffer_maker, stablehlo_version
+from bridge.adapters.mlir import stablehlo
+from bridge.adapters.torch import from_dlpack, storage_key
+from bridge.capture.exporting import require_dense_cpu
+from bridge.errors import BridgeError, SourceLine, summary
+from bridge.ir.dtypes import describe, numpy_dtype, to_numpy
+from bridge.ir.walk import main_function, walk
+from bridge.kernels import Library, library_for
+from bridge.kernels.threads import thread_count
+from bridge.lowering import signature
+from bridge.lowering.callbacks import is_callback
+from bridge.ops.effects import failure, new_seed
+from bridge.ops.verifier import tensor_of
+from bridge.runtime.callbacks import RAISED, activity, enable_callbacks, take_exception
+from bridge.runtime.memory import require_memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """An argument of `main` that the caller gives."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+    is_weight: bool
+
+    def check(self, tensor: Any) -> None:
+        require_dense_cpu(self.name, tensor)
+        if tensor.dtype is not self.dtype or tensor.shape != self.shape:
+            wanted = describe(self.shape, self.dtype)
+            raise BridgeError(
+                f"{self.name} is {describe(tensor.shape, tensor.dtype)}, but the program takes {wanted}",
+                fix=f"pass {wanted}, or export the program again for this input",
+            )
+
+
+def parameters_of(module: ir.Operation) -> list[Parameter]:
+    main = main_function(module)
+    found: list[Parameter] = []
+    for argument, roles in zip(signature.body(main).arguments, signature.roles(main)[0], strict=True):
+        if signature.SEED not in roles:
+            named = argument.location
+            name = named.name_str if isinstance(named, ir.NameLoc) else f"arg{len(found)}"
+            shape, dtype = tensor_of(argument.type)
+            found.append(Parameter(name, tuple(shape), dtype, signature.WEIGHT in roles))
+    return found
+
+
+def libraries_of(module: ir.Operation) -> list[Library]:
+    """The kernel libraries that a lowered module calls."""
+    calls = (op for op in walk(module) if op.name == "stablehlo.custom_call")
+    return list(dict.fromkeys(filter(None, (library_for(op.attributes["call_target_name"].value) for op in calls))))
+
+
+def _compile(module: ir.Operation) -> XlaProgram:
+    for library in libraries_of(module):
+        library.load()
+    if any(map(is_callback, walk(module))):
+        enable_callbacks()
+    # jaxlib has its own MLIR and an older StableHLO, so the module crosses in the portable form.
+    stream = io.BytesIO()
+    module.write_bytecode(stream)
+    version = stablehlo.get_smaller_version(stablehlo_version(), stablehlo.get_current_version())
+    try:
+        program = XlaProgram(stablehlo.serialize_portable_artifact_str(stream.getvalue(), version))
+    except (XlaError, ValueError) as error:
+        raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
+    require_memory(program.bytes_needed(), "the program", "use smaller tensors")
+    return program
+
+
+class Executable:
+    """Takes a tensor for each of `parameters`, updates those that the program mutates, and returns its results."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        arguments, results = signature.roles(main_function(module))
+        self.parameters = parameters_of(module)
+        self._program = _compile(module)
+        self._lenders = [buffer_maker(p.shape, numpy_dtype(p.dtype)) for p in self.parameters]  # type: ignore[arg-type]
+        self._lend_seed = buffer_maker((), "int64") if len(arguments) > len(self.parameters) else None
+        self._has_status = bool(results) and signature.STATUS in results[-1]
+        self._written = [roles[signature.WRITES].value for roles in results if signature.WRITES in roles]
+        self._numbers = [position for position, roles in enumerate(results) if signature.NUMBER in roles]
+        checks = module.attributes.get(signature.CHECKS, ())
+        self._checks = [{entry.name: entry.attr.value for entry in check} for check in checks]
+
+    def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
+        if activity.inside_callback:
+            raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
+        for parameter, tensor in zip(self.parameters, tensors, strict=True):
+            parameter.check(tensor)
+        if self._written:
+            self._refuse_aliases(tensors)
+        buffers = [lend(to_numpy(tensor)) for lend, tensor in zip(self._lenders, tensors, strict=True)]
+        if self._lend_seed:
+            buffers.append(self._lend_seed((new_seed() if seed is None else seed).numpy()))
+        thread_count.value = torch.get_num_threads()
+        try:
+            results: list[Any] = [from_dlpack(capsule) for capsule in self._program(buffers)]
+        except XlaError as error:
+            raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
+        if self._has_status:
+            self._raise_on_failure(*results.pop().tolist())
+        if self._written:
+            with torch.no_grad():
+                for position in reversed(self._written):
+                    tensors[position].copy_(results.pop())
+        for position in self._numbers:
+            results[position] = results[position].item()
+        return results
+
+    def _refuse_aliases(self, tensors: Sequence[torch.Tensor]) -> None:
+        storages = [storage_key(tensor) for tensor in tensors]
+        for position in self._written:
+            if storages.count(storages[position]) > 1:
+                cause = f"the program changes {self.parameters[position].name}, which shares memory with another input"
+                raise BridgeError(cause, fix="pass a .clone() for one of them")
+
+    def _raise_on_failure(self, number: int, value: int) -> None:
+        if number == RAISED:
+            raise take_exception(value)
+        if number:
+            check = self._checks[number - 1]
+            where = SourceLine(check["file"], check["line"]) if "file" in check else None
+            raise failure(check["message"], check["error"], value).at(where)

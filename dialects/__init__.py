@@ -1,0 +1,1 @@
+"""Dialects that plug into the bridge through its public extension interface."""
