@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Container, Hashable
+import operator
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
-from bridge.adapters.torch import OpOverload, decompositions, is_composite, is_custom, schema
+from bridge.adapters.torch import OpOverload, decompositions, is_composite, is_custom, schema, storage_key
 from bridge.capture.functionalize import WithoutMutation, functionalize
 from bridge.capture.graphs import Rewriter, example, subgraph
 from bridge.capture.tracing import Traced, signature_key, trace
 from bridge.errors import BridgeError, SourceLine, summary
+from bridge.ops.definition import bind
 
+aten = torch.ops.aten
 _MOST_CACHED = 4096
 _DEEPEST = 24
 
@@ -47,7 +52,8 @@ class _DeclinedError(Exception):
 
 def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
+        # FX freezes its lists, and some of PyTorch's decompositions change theirs.
+        result = function(*(list(arg) if isinstance(arg, list) else arg for arg in args), **kwargs)
         if result is NotImplemented:
             raise _DeclinedError
         return result
@@ -56,8 +62,8 @@ def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _candidates(op: OpOverload) -> list[Callable[..., Any]]:
-    found = [own_decompositions.get(op), op.decompose if is_composite(op) else None, decompositions().get(op)]
-    return [] if schema(op).is_mutable else [function for function in found if function]
+    theirs = [] if schema(op).is_mutable else [op.decompose if is_composite(op) else None, decompositions().get(op)]
+    return [function for function in (own_decompositions.get(op), *theirs) if function]
 
 
 @dataclasses.dataclass
@@ -83,14 +89,36 @@ class _Decomposer(Rewriter):
         is_kept = target in self.search.primitives or is_custom(target) or isinstance(target, WithoutMutation)
         if node.op != "call_function" or is_kept:
             return super().rewrite(node)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
+        call = node.args, node.kwargs
         try:
-            return self._expansion(target, *example((args, kwargs))).inline(self, args, kwargs)
+            if target is aten.as_strided.default:
+                call = self._on_whole_storage(node), {}
+            with _blaming(node):
+                expansion = self._expansion(target, *fx.map_arg(call, self._example))
+            return expansion.inline(self, *fx.map_arg(call, self.read))
         except _NoRuleError as reason:
             if self.expanding:
                 raise _NoRuleError(str(reason) or f"it needs {_name(target)}") from None
             self.search.missing.setdefault(_name(target) + (f" ({reason})" if str(reason) else ""), node.meta["line"])
             return super().rewrite(node)
+
+    def _example(self, node: fx.Node) -> Any:
+        """A tensor keeps the strides that capture saw, whatever its decomposition gives: views depend on them."""
+        original = example(node)
+        return original if isinstance(original, torch.Tensor) else example(self.read(node))
+
+    def _on_whole_storage(self, node: fx.Node) -> tuple[Any, ...]:
+        """The arguments of `as_strided` for the tensor that owns the memory, with the offset counted from its start."""
+        base, size, stride, offset = bind(aten.as_strided.default, node.args, node.kwargs).values()
+        start = example(base).storage_offset() if offset is None else offset
+        while parents := [parent for parent in _sources(base) if _is_view(example(base), example(parent))]:
+            base = parents[0]
+        if offset is not None and base.op == "placeholder" and not self.expanding:
+            raise _NoRuleError("storage_offset depends on where the input lies in memory; slice the input instead")
+        own_start = example(base).storage_offset()
+        if isinstance(start, torch.SymInt) or not isinstance(own_start, int) or (own_start and type(start) is not int):
+            raise _NoRuleError("the view's place in memory is dynamic")
+        return base, size, stride, start - own_start if own_start else start
 
     def _expansion(self, op: Any, args: Any, kwargs: Any) -> Traced:
         if not isinstance(op, OpOverload) or len(self.expanding) > _DEEPEST or self.expanding.count(op) > 1:
@@ -127,6 +155,23 @@ class _Decomposer(Rewriter):
         if changed:
             raise _NoRuleError("it changes an argument in place")
         return Traced(self._rewritten(graph, (*self.expanding, op)), traced.structure)
+
+
+def _sources(node: fx.Node) -> list[fx.Node]:
+    return node.all_input_nodes[0].all_input_nodes if node.target is operator.getitem else node.all_input_nodes
+
+
+def _is_view(part: Any, whole: Any) -> bool:
+    return isinstance(whole, torch.Tensor) and part.dtype == whole.dtype and storage_key(part) == storage_key(whole)
+
+
+@contextlib.contextmanager
+def _blaming(node: fx.Node) -> Iterator[None]:
+    try:
+        yield
+    except BridgeError as error:
+        error.at(node.meta.get("line"))
+        raise
 
 
 def _name(target: Any) -> str:

@@ -2,6 +2,7 @@
 
 from bridge.hlo.reductions import combine, dot, extreme, identity, reduce, reduce_many
 from bridge.hlo.regions import custom_call, fill_region, for_loop, results_of, scalar_region, while_loop
+from bridge.hlo.sequences import cumulative, scan, sort
 from bridge.hlo.shapes import (
     concatenate,
     gather,
@@ -14,6 +15,7 @@ from bridge.hlo.shapes import (
     scatter,
     slice,
     stack,
+    take,
     transpose,
     unsqueeze,
     update_slice,
@@ -51,3 +53,4 @@ from bridge.hlo.tensor import (
     tensor_type,
     unary,
 )
+from bridge.hlo.windows import convolution, reduce_window

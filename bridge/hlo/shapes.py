@@ -141,6 +141,12 @@ def gather(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return create("dynamic_gather", result, [x, vectors, size_vector(sizes)], dimension_numbers=numbers)
 
 
+def take(x: Tensor, index: Tensor, dim: int) -> Tensor:
+    """`x.index_select(dim, index)`, for a vector of indices in range."""
+    taken = gather(transpose(x, [dim, *range(dim), *range(dim + 1, x.ndim)]), [index])
+    return transpose(taken, [*range(1, dim + 1), 0, *range(dim + 1, x.ndim)])
+
+
 def scatter(
     x: Tensor, indices: Sequence[Tensor], updates: Tensor, combine: Callable[[Tensor, Tensor], Tensor] | None = None
 ) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bridge import hlo
+from bridge.errors import BridgeError
 
 aten = torch.ops.aten
 prims = torch.ops.prims
@@ -45,3 +46,28 @@ def axes(dims: int | Sequence[int] | None, rank: int) -> list[int]:
     """The dimensions to reduce, where none means all."""
     listed = [dims] if isinstance(dims, int) else dims or range(rank)
     return sorted(axis(dim, rank) for dim in listed) if rank else []
+
+
+def at_least_1d(x: hlo.Tensor) -> hlo.Tensor:
+    return x if x.ndim else hlo.reshape(x, [1])
+
+
+def is_empty(*tensors: hlo.Tensor) -> bool:
+    return any(0 in tensor.type.shape for tensor in tensors)
+
+
+def is_nan(x: hlo.Tensor) -> hlo.Tensor:
+    return hlo.compare("NE", x, x)
+
+
+def static(sizes: Sequence[Any], what: str) -> list[int]:
+    """Sizes, of the IR or of capture, that must be known while compiling. `what` names them in the error."""
+    if not all(isinstance(size, int) for size in sizes):
+        raise BridgeError(f"{what} cannot be dynamic", fix="leave those dimensions out of dynamic_shapes")
+    return list(sizes)
+
+
+def per_dimension(values: Sequence[Any] | int, rank: int) -> list[Any]:
+    """PyTorch lets one value stand for every spatial dimension."""
+    listed = [values] if isinstance(values, int) else list(values)
+    return listed * rank if len(listed) == 1 else listed

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 
 from bridge import hlo
 from bridge.hlo import Operand, Spec, Tensor
-from bridge.lowering.rules.common import aten, is_integral, prims, spread, wide
+from bridge.lowering.rules.common import aten, is_integral, prims, spread
 from bridge.lowering.table import rule
-from bridge.ops.effects import random_uniform
 
 
 @rule(aten.full.default, aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
@@ -51,21 +49,3 @@ def _arange(out: Spec, start: Operand, end: Operand, step: Operand, **_: Any) ->
 @rule(prims.iota.default)
 def _iota(out: Spec, length: Any, *, start: Operand, step: Operand, **_: Any) -> Tensor:
     return _progression(out, start, step)
-
-
-@rule(aten.rand.default, aten.rand_like.default)
-def _rand(out: Spec, *_: Any, **__: Any) -> Tensor:
-    return random_uniform(out.shape, out.dtype)
-
-
-@rule(aten.randn.default, aten.randn_like.default)
-def _randn(out: Spec, *_: Any, **__: Any) -> Tensor:
-    """Box and Muller's transform. A complex sample has variance 1 over both parts."""
-    real = wide(out.dtype.to_real())
-    variance = 0.5 if out.dtype.is_complex else 1.0
-    radius = hlo.unary("sqrt", hlo.unary("log", 1 - random_uniform(out.shape, real)) * (-2 * variance))
-    angle = random_uniform(out.shape, real) * (2 * math.pi)
-    first = radius * hlo.unary("cosine", angle)
-    return hlo.convert(
-        hlo.make_complex(first, radius * hlo.unary("sine", angle)) if out.dtype.is_complex else first, out.dtype
-    )

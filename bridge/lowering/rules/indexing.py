@@ -11,7 +11,8 @@ import torch
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.hlo import Size, Spec, Tensor
-from bridge.lowering.rules.common import aten, axis
+from bridge.lowering.rules.arithmetic import floor_divide
+from bridge.lowering.rules.common import at_least_1d, aten, axis, is_integral, spread
 from bridge.lowering.table import rule
 from bridge.ops.effects import check
 
@@ -73,10 +74,6 @@ class _Indexed:
         return hlo.transpose(hlo.scatter(self.source, self.indices, values, combine), _inverse(self.order))
 
 
-def _at_least_1d(x: Tensor) -> Tensor:
-    return x if x.ndim else hlo.reshape(x, [1])
-
-
 @rule(aten.index.Tensor)
 def _index(out: Spec, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return _Indexed(x, indices).read(out)
@@ -84,7 +81,7 @@ def _index(out: Spec, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @rule(aten.index_select.default)
 def _index_select(out: Spec, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _Indexed(_at_least_1d(x), [*[None] * axis(dim, x.ndim), index], wraps=False).read(out)
+    return _Indexed(at_least_1d(x), [*[None] * axis(dim, x.ndim), index], wraps=False).read(out)
 
 
 @rule(aten.embedding.default)
@@ -115,14 +112,14 @@ def _coordinates(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
 def _gather(out: Spec, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
     if 0 in index.type.shape:
         return hlo.full(out.shape, 0, out.dtype)
-    x, index = _at_least_1d(x), _at_least_1d(index)
+    x, index = at_least_1d(x), at_least_1d(index)
     return hlo.reshape(hlo.gather(x, _coordinates(x, axis(dim, x.ndim), index)), out.shape)
 
 
 def _scatter(name: str | None, out: Spec, x: Tensor, dim: int, index: Tensor, source: hlo.Operand) -> Tensor:
     if 0 in index.type.shape:
         return x
-    x, index = _at_least_1d(x), _at_least_1d(index)
+    x, index = at_least_1d(x), at_least_1d(index)
     if isinstance(source, Tensor) and source.ndim:
         source = hlo.slice(source, [0] * x.ndim, index.shape)
     combine = functools.partial(hlo.combine, name) if name else None
@@ -132,3 +129,20 @@ def _scatter(name: str | None, out: Spec, x: Tensor, dim: int, index: Tensor, so
 
 rule(aten.scatter.src, aten.scatter.value)(functools.partial(_scatter, None))
 rule(aten.scatter_add.default)(functools.partial(_scatter, "add"))
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
+
+
+@rule(aten.scatter_reduce.two)
+def _scatter_reduce(
+    out: Spec, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    name = _REDUCTIONS["sum" if reduce == "mean" else reduce]
+    if not include_self:
+        x = _scatter(None, out, x, dim, index, hlo.identity(name, out.dtype))
+    total = _scatter(name, out, x, dim, index, source)
+    if reduce != "mean":
+        return total
+    counts = Spec(out.shape, torch.int64)
+    count = _scatter("add", counts, spread(int(include_self), counts), dim, index, 1)
+    divisor = hlo.convert(hlo.binary("maximum", count, 1), out.dtype)
+    return floor_divide(total, divisor) if is_integral(out.dtype) else total / divisor

@@ -10,7 +10,7 @@ import torch
 from bridge import hlo
 from bridge.hlo import Operand, Size, Spec, Tensor
 from bridge.lowering.rules.common import aten, axis, prims, spread
-from bridge.lowering.table import decomposition, rule
+from bridge.lowering.table import rule
 
 
 @rule(
@@ -115,17 +115,3 @@ def _view_as_real(out: Spec, x: Tensor) -> Tensor:
 @rule(aten.view_as_complex.default)
 def _view_as_complex(out: Spec, x: Tensor) -> Tensor:
     return hlo.make_complex(hlo.pick(x, x.ndim - 1, 0), hlo.pick(x, x.ndim - 1, 1))
-
-
-# PyTorch writes the next two with strides, which values in the IR do not have.
-@decomposition(aten.split_with_sizes.default)
-def _split(x: torch.Tensor, sizes: Sequence[int], dim: int = 0) -> list[torch.Tensor]:
-    return [x.narrow(dim, sum(sizes[:k]), size) for k, size in enumerate(sizes)]
-
-
-@decomposition(aten.repeat.default)
-def _repeat(x: torch.Tensor, repeats: Sequence[int]) -> torch.Tensor:
-    sizes = [*[1] * (len(repeats) - x.ndim), *x.shape]
-    tiles = x.reshape([length for size in sizes for length in (1, size)])
-    tiles = tiles.expand([length for pair in zip(repeats, sizes, strict=True) for length in pair])
-    return tiles.reshape([count * size for count, size in zip(repeats, sizes, strict=True)])

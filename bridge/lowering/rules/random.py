@@ -1,0 +1,138 @@
+"""Random numbers. They follow eager's distributions and its seed, but are not eager's very numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bridge import hlo
+from bridge.errors import BridgeError
+from bridge.hlo import Size, Spec, Tensor
+from bridge.lowering.rules.common import aten, prims, spread, wide
+from bridge.lowering.table import decomposition, rule
+from bridge.ops.effects import random_bits, random_uniform
+
+
+@rule(aten.rand.default, aten.rand_like.default)
+def _rand(out: Spec, *_: Any, **__: Any) -> Tensor:
+    return random_uniform(out.shape, out.dtype)
+
+
+@rule(aten.randn.default, aten.randn_like.default)
+def _randn(out: Spec, *_: Any, **__: Any) -> Tensor:
+    """Box and Muller's transform. A complex sample has variance 1 over both parts."""
+    real = wide(out.dtype.to_real())
+    variance = 0.5 if out.dtype.is_complex else 1.0
+    radius = hlo.unary("sqrt", hlo.unary("log", 1 - random_uniform(out.shape, real)) * (-2 * variance))
+    angle = random_uniform(out.shape, real) * (2 * math.pi)
+    first = radius * hlo.unary("cosine", angle)
+    return hlo.convert(
+        hlo.make_complex(first, radius * hlo.unary("sine", angle)) if out.dtype.is_complex else first, out.dtype
+    )
+
+
+@rule(aten.randint.low)
+def _randint(out: Spec, low: Size, high: Size, *_: Any, **__: Any) -> Tensor:
+    def unsigned(x: Tensor) -> Tensor:
+        return hlo.bitcast(x, torch.uint64)
+
+    start = spread(low, out, torch.int64)
+    offsets = unsigned(random_bits(out.shape)) % unsigned(spread(high, out, torch.int64) - start)
+    return hlo.convert(start + hlo.bitcast(offsets, torch.int64), out.dtype)
+
+
+def _drawing(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Enter a decomposition, without the keywords that place a tensor in memory."""
+
+    def enter(draw: Callable[..., Any]) -> Callable[..., Any]:
+        def run(target: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
+            if generator is not None:
+                cause = f"{target} is given a generator, but a compiled program draws from PyTorch's default one"
+                raise BridgeError(cause, fix="leave it out, and call torch.manual_seed")
+            unused = ("layout", "device", "pin_memory", "memory_format", "requires_grad", "stride")
+            return draw(*args, **{key: value for key, value in kwargs.items() if key not in unused})
+
+        for target in targets:
+            decomposition(target)(functools.partial(run, target))
+        return draw
+
+    return enter
+
+
+def _require(holds: torch.Tensor, message: str) -> None:
+    aten._assert_async.msg(holds.all(), message)
+
+
+_drawing(aten.rand.generator)(torch.rand)
+_drawing(aten.randn.generator)(torch.randn)
+_drawing(aten.rand_like.generator)(torch.rand_like)
+_drawing(aten.randn_like.generator)(torch.randn_like)
+
+
+@_drawing(aten.randint.default, aten.randint.generator, aten.randint.low_generator)
+def _integers(*bounds_and_size: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return aten.randint.low(*(0, *bounds_and_size)[-3:], dtype=dtype or torch.int64)
+
+
+@_drawing(*(getattr(aten.randint_like, name) for name in ("default", "generator", "low_dtype", "low_generator_dtype")))
+def _integers_like(x: torch.Tensor, *bounds: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return _integers(*bounds, x.shape, dtype=dtype or x.dtype)
+
+
+@_drawing(aten.random.default, aten.random.to, getattr(aten.random, "from"))
+def _random(x: torch.Tensor, *bounds: Any) -> torch.Tensor:
+    if x.dtype is torch.bool:
+        limit = 2
+    elif x.is_floating_point():
+        limit = round(2 / torch.finfo(x.dtype).eps) + 1
+    else:
+        limit = min(torch.iinfo(x.dtype).max + 1, torch.iinfo(torch.int64).max)
+    return _integers_like(x, *(limit if bound is None else bound for bound in bounds or [None]))
+
+
+@_drawing(aten.randperm.default, aten.randperm.generator)
+def _permutation(count: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.rand(count, dtype=torch.float64).argsort().to(dtype or torch.int64)
+
+
+@_drawing(prims.uniform.default)
+def _uniform(shape: Any, *, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    if dtype.is_complex:
+        return torch.view_as_complex(_uniform([*shape, 2], low=low, high=high, dtype=dtype.to_real()))
+    return torch.rand(shape, dtype=dtype) * (high - low) + low
+
+
+@_drawing(prims.normal.default)
+def _normal(shape: Any, *, mean: float, std: float, dtype: torch.dtype) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype) * std + mean
+
+
+@_drawing(aten.normal_functional.default)
+def _normal_like(x: torch.Tensor, mean: float = 0.0, std: float = 1.0) -> torch.Tensor:
+    return _normal(x.shape, mean=mean, std=std, dtype=x.dtype)
+
+
+@_drawing(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
+def _bernoulli(x: torch.Tensor, p: Any = None) -> torch.Tensor:
+    p = x if p is None else p
+    if isinstance(p, torch.Tensor):
+        _require((p >= 0) & (p <= 1), "bernoulli needs probabilities between 0 and 1")
+    return (torch.rand(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) < p).to(x.dtype)
+
+
+@_drawing(aten.multinomial.default)
+def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False) -> torch.Tensor:
+    weights = weights.double()
+    _require((weights >= 0) & weights.isfinite(), "probability tensor contains either inf, nan or element < 0")
+    _require(weights.sum(-1) > 0, "invalid multinomial distribution (sum of probabilities <= 0)")
+    if replacement and count > 1:
+        totals = weights.cumsum(-1)
+        draws = torch.rand((*weights.shape[:-1], count), dtype=torch.float64) * totals[..., -1:]
+        return torch.searchsorted(totals, draws, right=True)
+    # Each category's clock rings after an exponential wait, and the earliest are drawn.
+    waits = -torch.rand_like(weights).log() / weights
+    return waits.topk(count, largest=False).indices
