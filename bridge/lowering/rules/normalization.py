@@ -15,4 +15,4 @@ def _batch_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, variance: An
     """Its schema says that it writes the running statistics, but it does so only in training."""
     if training:
         return NotImplemented
-    return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, *rest)
+    return aten._native_batch_norm_legit_functional(x, weight, bias, mean, variance, False, *rest)[:3]
