@@ -167,3 +167,10 @@ def openmp_function(name: str) -> int | None:
     """The address of a function in the OpenMP runtime that torch itself runs on."""
     function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
     return ctypes.cast(function, ctypes.c_void_p).value if function else None
+
+
+def operator_database() -> list[Any]:
+    """The OpInfo entries of PyTorch's own test suite. Importing them is slow, and needs expecttest."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db

@@ -1,7 +1,7 @@
 """A StableHLO builder. Each function builds at the current insertion point and takes sizes known only at run time."""
 
 from bridge.hlo.reductions import combine, dot, extreme, identity, reduce, reduce_many
-from bridge.hlo.regions import custom_call, fill_region, for_loop, results_of, scalar_region, while_loop
+from bridge.hlo.regions import custom_call, elementwise, fill_region, for_loop, results_of, scalar_region, while_loop
 from bridge.hlo.sequences import cumulative, scan, sort
 from bridge.hlo.shapes import (
     concatenate,

@@ -31,6 +31,15 @@ def scalar_region(region: ir.Region, dtypes: Sequence[torch.dtype], body: Body) 
     fill_region(region, [tensor_type((), dtype) for dtype in dtypes], body)
 
 
+def elementwise(compute: Callable[..., Tensor], xs: Sequence[Tensor]) -> Tensor:
+    """`compute(*xs)`, all of one type, for code that needs static shapes, as CHLO's and JAX's does."""
+    if xs[0].type.has_static_shape:
+        return compute(*xs)
+    op = create_op("map", [xs[0].type], xs, regions=1, dimensions=range(xs[0].ndim))
+    scalar_region(op.regions[0], [x.dtype for x in xs], lambda *scalars: [compute(*scalars)])
+    return Tensor(op.result)
+
+
 def while_loop(test: Callable[..., Tensor], body: Body, carry: Sequence[Tensor]) -> list[Tensor]:
     """Repeat `carry = body(*carry)` while `test(*carry)`."""
     types = [value.type for value in carry]

@@ -177,7 +177,10 @@ def _elements(tensor: torch.Tensor) -> ir.Attribute:
 
 def constant(value: Number | Sequence[Any] | np.ndarray | torch.Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A constant. With no `dtype`, Python's numbers keep their 64 bits."""
-    elements = _elements(_host_tensor(value, dtype))
+    exact = _host_tensor(value, dtype)
+    if exact.is_complex():  # MLIR's Python bindings cannot read a complex attribute back.
+        return make_complex(constant(exact.real), constant(exact.imag))
+    elements = _elements(exact)
     return create("constant", elements.type, [], value=elements)
 
 
@@ -191,7 +194,7 @@ def constant_value(x: Tensor) -> np.ndarray | None:
 
 
 def full(shape: Shape, value: Operand, dtype: torch.dtype) -> Tensor:
-    if isinstance(value, Tensor) or not is_static(shape) or not shape or 0 in shape:
+    if isinstance(value, Tensor) or not is_static(shape) or not shape or 0 in shape or dtype.is_complex:
         return broadcast_to(as_tensor(value, dtype), shape)
     raw = to_numpy(_host_tensor(value, dtype)).reshape(1)
     if dtype is torch.bool:

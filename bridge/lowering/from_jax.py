@@ -20,6 +20,8 @@ def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hl
     """The flat results of `function`, which gets a JAX array for each `hlo.Tensor`. Shapes must be static."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, hlo.Tensor)]
+    if not all(tensor.type.has_static_shape for tensor in tensors):
+        raise BridgeError("a JAX function cannot take a tensor of dynamic shape", fix="make its sizes static")
 
     def flat(*arrays: Any) -> Any:
         remaining = iter(arrays)

@@ -1,12 +1,18 @@
 """Rules from ATen to StableHLO, one file to a family of ops. Importing a file enters its rules in the table."""
 
 from bridge.lowering.rules import (
+    adjoints,
     arithmetic,
     attention,
+    bessel,
     contractions,
     convolution,
     creation,
+    elementary,
+    factorizations,
+    fourier,
     indexing,
+    linear_algebra,
     normalization,
     numbers,
     ordering,
@@ -15,6 +21,9 @@ from bridge.lowering.rules import (
     primitives,
     random,
     reductions,
+    resampling,
+    selection,
+    special,
     strides,
     views,
 )

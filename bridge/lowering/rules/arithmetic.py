@@ -6,11 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from bridge import hlo
+from bridge.errors import BridgeError
 from bridge.hlo import Operand, Spec, Tensor
-from bridge.lowering.rules.common import aten, is_integral, promoted, spread, wide
+from bridge.ir.walk import producer
+from bridge.lowering.rules.common import aten, is_integral, is_nan, promoted, spread, wide
 from bridge.lowering.table import rule
 from bridge.ops.effects import check
 
@@ -45,6 +48,20 @@ def _subtract(a: Tensor, b: Tensor, alpha: Operand) -> Tensor:
     return a - _scaled(b, alpha)
 
 
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`, correctly rounded.
+
+    XLA multiplies by the reciprocal of a divisor that is constant or broadcast, which makes 49 / 49 less than 1.
+    Choosing `a` itself where it is NaN changes no result, and hides what the divisor is.
+    """
+    known = hlo.constant_value(b)
+    is_power_of_two = known is not None and (abs(np.frexp(known.astype(np.float64))[0]) == 0.5).all()
+    is_argument = producer(b.value) is None and b.type == a.type
+    if not a.dtype.is_floating_point or is_power_of_two or is_argument:
+        return a / b
+    return a / hlo.select(is_nan(a), a, b)
+
+
 def _require_nonzero(divisor: Tensor) -> None:
     known = hlo.constant_value(divisor)
     if is_integral(divisor.dtype) and (known is None or not known.all()):
@@ -75,7 +92,7 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     lower = hlo.convert(_needs_flooring(rest, b), a.dtype)
     if is_integral(a.dtype):
         return a // b - lower
-    return hlo.select(hlo.compare("EQ", b, 0), a / b, hlo.unary("round_nearest_even", (a - rest) / b - lower))
+    return hlo.select(hlo.compare("EQ", b, 0), a / b, hlo.unary("round_nearest_even", divide(a - rest, b) - lower))
 
 
 def truncate(x: Tensor) -> Tensor:
@@ -87,14 +104,63 @@ def _divide(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
         return floor_divide(a, b)
     _require_nonzero(b)
-    return truncate(a / b) if rounding_mode and not is_integral(a.dtype) else a / b
+    return truncate(divide(a, b)) if rounding_mode and not is_integral(a.dtype) else divide(a, b)
 
 
-@_arithmetic(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, since XLA reads only six bits of an exponent. Of negative powers, only those of ±1 are not 0."""
+
+    def step(_: Tensor, result: Tensor, square: Tensor, bits: Tensor) -> list[Tensor]:
+        return [hlo.select(hlo.convert(bits & 1, torch.bool), result * square, result), square * square, bits >> 1]
+
+    result = hlo.for_loop(8 * base.dtype.itemsize, step, [hlo.full(base.shape, 1, base.dtype), base, exponent])[0]
+    if not base.dtype.is_signed:
+        return result
+    return hlo.select((exponent >= 0) | hlo.compare("EQ", hlo.unary("abs", base), 1), result, 0)
+
+
+@_arithmetic(aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def _power(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype is torch.bool:
         return a | ~b
-    return hlo.binary("power", a, b)
+    return _integer_power(a, b) if is_integral(a.dtype) else hlo.binary("power", a, b)
+
+
+_SIMPLE_POWERS: dict[Any, Callable[[Tensor], Tensor]] = {
+    0: lambda x: hlo.full(x.shape, 1, x.dtype),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: hlo.unary("sqrt", x),
+    -0.5: lambda x: hlo.unary("rsqrt", x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+"""The exponents that eager computes without `pow`, which shows at infinities and in the last bit."""
+
+
+@rule(aten.pow.Tensor_Scalar)
+def _power_of_number(out: Spec, x: Tensor, exponent: Operand) -> Tensor:
+    x = spread(x, out, wide(out.dtype))
+    if isinstance(exponent, int) and exponent < 0 and is_integral(out.dtype):
+        raise BridgeError("integers to negative integer powers are not allowed", fix="convert the base to a float")
+    simple = None if isinstance(exponent, Tensor) else _SIMPLE_POWERS.get(exponent)
+    return hlo.convert(simple(x) if simple else _power(x, spread(exponent, out, x.dtype)), out.dtype)
+
+
+@_arithmetic(aten.gcd.default)
+def _greatest_common_divisor(a: Tensor, b: Tensor) -> Tensor:
+    def step(a: Tensor, b: Tensor) -> list[Tensor]:
+        is_done = hlo.compare("EQ", b, 0)
+        return [hlo.select(is_done, a, b), hlo.select(is_done, 0, a % hlo.select(is_done, 1, b))]
+
+    found = hlo.while_loop(lambda _, b: hlo.reduce("or", hlo.compare("NE", b, 0), range(b.ndim)), step, [a, b])[0]
+    return hlo.unary("abs", found) if found.dtype.is_signed else found
+
+
+@rule(aten.nextafter.default)
+def _next_after(out: Spec, a: Tensor, b: Tensor) -> Tensor:
+    return hlo.elementwise(functools.partial(hlo.binary, "chlo.next_after"), [spread(a, out), spread(b, out)])
 
 
 for _name, _targets in {
@@ -139,4 +205,4 @@ def _clamp(out: Spec, x: Tensor, low: Operand | None, high: Operand | None) -> T
 
 @rule(aten.complex.default)
 def _complex(out: Spec, real: Tensor, imaginary: Tensor) -> Tensor:
-    return hlo.make_complex(real, imaginary)
+    return hlo.make_complex(*(spread(part, out, out.dtype.to_real()) for part in (real, imaginary)))

@@ -71,3 +71,14 @@ def per_dimension(values: Sequence[Any] | int, rank: int) -> list[Any]:
     """PyTorch lets one value stand for every spatial dimension."""
     listed = [values] if isinstance(values, int) else list(values)
     return listed * rank if len(listed) == 1 else listed
+
+
+def floating(x: Any, other: Any = None) -> torch.dtype:
+    """The dtype of a function of real numbers, which takes integers as the default float."""
+    dtype = x.dtype if other is None else torch.result_type(x, other)
+    return torch.get_default_dtype() if is_integral(dtype) else dtype
+
+
+def require(holds: torch.Tensor, message: str) -> None:
+    """In a decomposition: make the call raise unless every element is true."""
+    aten._assert_async.msg(holds.all(), message)

@@ -28,6 +28,7 @@ def _scalar_tensor(out: Spec, value: Operand, **_: Any) -> Tensor:
     aten.empty_strided.default,
     aten.empty_permuted.default,
     aten.empty_like.default,
+    aten._efficientzerotensor.default,
 )
 def _zeros(out: Spec, *_: Any, **__: Any) -> Tensor:
     return spread(0, out)

@@ -12,7 +12,7 @@ from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.hlo import Size, Spec, Tensor
 from bridge.lowering.rules.arithmetic import floor_divide
-from bridge.lowering.rules.common import at_least_1d, aten, axis, is_integral, spread
+from bridge.lowering.rules.common import at_least_1d, aten, axis, is_empty, is_integral, spread
 from bridge.lowering.table import rule
 from bridge.ops.effects import check
 
@@ -52,7 +52,10 @@ class _Indexed:
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None], *, wraps: bool = True) -> None:
         given = {dim: index for dim, index in enumerate(indices) if index is not None}
         if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-            raise BridgeError("the size of a boolean mask's selection depends on the data", fix="use torch.where")
+            raise BridgeError(
+                "aten.index with a boolean mask selects a number of elements that depends on the data",
+                fix="use torch.where",
+            )
         dims = list(given)
         self.order = [*dims, *(dim for dim in range(x.ndim) if dim not in given)]
         self.source = hlo.transpose(x, self.order)
@@ -89,15 +92,30 @@ def _embedding(out: Spec, table: Tensor, index: Tensor, *_: Any) -> Tensor:
     return _Indexed(table, [index], wraps=False).read(out)
 
 
+def _dealt(values: Tensor, mask: Tensor, dim: int, rank: int) -> Tensor:
+    """The values of `x[mask] = values`, a selection of `rank` dimensions, laid out where the mask is true."""
+    shape = (*[1] * rank, *values.shape)[values.ndim :]
+    count, values = shape[dim], hlo.reshape(values, shape)
+    if hlo.is_one(count):
+        return hlo.reshape(values, (*shape[:dim], *[1] * mask.ndim, *shape[dim + 1 :]))
+    flat = hlo.convert(hlo.reshape(mask, [hlo.numel(mask.shape)]), torch.int64)
+    chosen = hlo.reduce("add", flat, [0])
+    check(hlo.compare("EQ", chosen, count), "shape mismatch: the mask selects {} places", value=chosen)
+    if is_empty(values, mask):
+        return hlo.constant(0)
+    ranks = hlo.binary("maximum", hlo.cumulative("add", flat, 0) - 1, 0)
+    return hlo.reshape(hlo.take(values, ranks, dim), (*shape[:dim], *mask.shape, *shape[dim + 1 :]))
+
+
 @rule(aten.index_put.default)
 def _index_put(out: Spec, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     adding = functools.partial(hlo.combine, "add")
     *skipped, mask = indices
     is_mask = mask is not None and mask.dtype is torch.bool and all(index is None for index in skipped)
-    if is_mask and all(map(hlo.is_one, values.shape)):
+    if is_mask:
         assert mask is not None
         chosen = hlo.broadcast_in_dim(mask, out.shape, range(len(skipped), len(skipped) + mask.ndim))
-        value = hlo.full(out.shape, hlo.reshape(values, ()), out.dtype)
+        value = spread(_dealt(values, mask, len(skipped), x.ndim - mask.ndim + 1), out)
         return hlo.select(chosen, adding(x, value) if accumulate else value, x)
     return _Indexed(x, indices).write(values, adding if accumulate else None)
 

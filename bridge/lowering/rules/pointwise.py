@@ -31,7 +31,8 @@ _FUNCTIONS = {
 
 
 def _function(name: str, out: Spec, x: Tensor) -> Tensor:
-    return hlo.convert(hlo.unary(name, hlo.convert(x, wide(out.dtype))), out.dtype)
+    x, compute = hlo.convert(x, wide(out.dtype)), functools.partial(hlo.unary, name)
+    return hlo.convert(hlo.elementwise(compute, [x]) if name.startswith("chlo.") else compute(x), out.dtype)
 
 
 for _name, _lowered in _FUNCTIONS.items():

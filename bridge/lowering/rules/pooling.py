@@ -12,6 +12,7 @@ import torch
 
 from bridge import hlo
 from bridge.hlo import Number, Shape, Spec, Tensor
+from bridge.lowering.rules.arithmetic import divide
 from bridge.lowering.rules.common import aten, is_nan, per_dimension, spread, static, wide
 from bridge.lowering.table import decomposition, rule
 
@@ -98,7 +99,7 @@ def _average_pool(
 ) -> Tensor:
     windows = _Windows.of(rank, x.shape, out.shape, size, stride, padding, [1])
     (total,) = windows.reduce([hlo.convert(x, wide(out.dtype))], [0], _add)
-    return hlo.convert(total / windows.divisor(counting[0], counting[1], total.dtype), out.dtype)
+    return hlo.convert(divide(total, windows.divisor(counting[0], counting[1], total.dtype)), out.dtype)
 
 
 def _average_pool_backward(

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from bridge import hlo
+from bridge.adapters.torch import schema
 from bridge.errors import BridgeError
 from bridge.hlo import Size, Spec, Tensor
-from bridge.lowering.rules.common import aten, prims, spread, wide
+from bridge.lowering.rules.common import aten, prims, require, spread, wide
 from bridge.lowering.table import decomposition, rule
 from bridge.ops.effects import random_bits, random_uniform
 
@@ -50,6 +51,9 @@ def _drawing(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
 
     def enter(draw: Callable[..., Any]) -> Callable[..., Any]:
         def run(target: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
+            names = [argument.name for argument in schema(target).arguments]
+            if args and names[len(args) - 1] == "generator":
+                args, generator = args[:-1], args[-1]
             if generator is not None:
                 cause = f"{target} is given a generator, but a compiled program draws from PyTorch's default one"
                 raise BridgeError(cause, fix="leave it out, and call torch.manual_seed")
@@ -61,10 +65,6 @@ def _drawing(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
         return draw
 
     return enter
-
-
-def _require(holds: torch.Tensor, message: str) -> None:
-    aten._assert_async.msg(holds.all(), message)
 
 
 _drawing(aten.rand.generator)(torch.rand)
@@ -120,15 +120,15 @@ def _normal_like(x: torch.Tensor, mean: float = 0.0, std: float = 1.0) -> torch.
 def _bernoulli(x: torch.Tensor, p: Any = None) -> torch.Tensor:
     p = x if p is None else p
     if isinstance(p, torch.Tensor):
-        _require((p >= 0) & (p <= 1), "bernoulli needs probabilities between 0 and 1")
+        require((p >= 0) & (p <= 1), "bernoulli needs probabilities between 0 and 1")
     return (torch.rand(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) < p).to(x.dtype)
 
 
 @_drawing(aten.multinomial.default)
 def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False) -> torch.Tensor:
     weights = weights.double()
-    _require((weights >= 0) & weights.isfinite(), "probability tensor contains either inf, nan or element < 0")
-    _require(weights.sum(-1) > 0, "invalid multinomial distribution (sum of probabilities <= 0)")
+    require((weights >= 0) & weights.isfinite(), "probability tensor contains either inf, nan or element < 0")
+    require(weights.sum(-1) > 0, "invalid multinomial distribution (sum of probabilities <= 0)")
     if replacement and count > 1:
         totals = weights.cumsum(-1)
         draws = torch.rand((*weights.shape[:-1], count), dtype=torch.float64) * totals[..., -1:]
@@ -136,3 +136,54 @@ def _multinomial(weights: torch.Tensor, count: int, replacement: bool = False) -
     # Each category's clock rings after an exponential wait, and the earliest are drawn.
     waits = -torch.rand_like(weights).log() / weights
     return waits.topk(count, largest=False).indices
+
+
+@_drawing(aten.rrelu.default)
+def _random_relu(x: torch.Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Any:
+    slope = _uniform(x.shape, low=lower, high=upper, dtype=x.dtype) if training else (lower + upper) / 2
+    return torch.where(x > 0, x, x * slope)
+
+
+_ATTEMPTS = 24
+"""Rejection sampling draws this many candidates at once. All fail with a chance below 1e-13."""
+
+
+def _first_accepted(candidates: torch.Tensor, accepted: torch.Tensor) -> torch.Tensor:
+    return candidates.gather(0, accepted.byte().argmax(0, keepdim=True)).squeeze(0)
+
+
+@_drawing(aten._standard_gamma.default)
+def _gamma(concentration: torch.Tensor) -> torch.Tensor:
+    """Marsaglia and Tsang's method, for a concentration raised by 1 and a power of a uniform draw that undoes it."""
+    shape, d = (_ATTEMPTS, *concentration.shape), concentration.double() + 2 / 3
+    normal, uniform = torch.randn(shape, dtype=d.dtype), torch.rand(shape, dtype=d.dtype)
+    v = (1 + normal / (9 * d).sqrt()) ** 3
+    raised = _first_accepted(d * v, uniform.log() < normal * normal / 2 + d * (1 - v + v.log()))
+    draw = raised * torch.rand_like(d) ** (1 / concentration.double())
+    return draw.clamp(min=torch.finfo(concentration.dtype).tiny).to(concentration.dtype)
+
+
+@_drawing(aten._sample_dirichlet.default)
+def _dirichlet(concentration: torch.Tensor) -> torch.Tensor:
+    draws, limits = _gamma(concentration.double()), torch.finfo(concentration.dtype)
+    return (draws / draws.sum(-1, keepdim=True)).to(concentration.dtype).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+@_drawing(aten.poisson.default)
+def _poisson(rates: torch.Tensor) -> torch.Tensor:
+    """The distribution function is inverted for rates below 10, and Hörmann's transformed rejection does the rest."""
+    require(rates >= 0, "invalid Poisson rate, expected rate to be non-negative")
+    rate, shape = rates.double(), (_ATTEMPTS, *rates.shape)
+
+    def log_chance(count: torch.Tensor) -> torch.Tensor:
+        return count.xlogy(rate) - rate - (count + 1).lgamma()
+
+    counts = torch.arange(48, dtype=rate.dtype).view(-1, *[1] * rate.ndim)
+    small = (log_chance(counts).exp().cumsum(0) <= torch.rand_like(rate)).sum(0)
+    u, v = torch.rand(shape, dtype=rate.dtype) - 0.5, torch.rand(shape, dtype=rate.dtype)
+    margin, b = 0.5 - u.abs(), 0.931 + 2.53 * rate.sqrt()
+    a = 0.02483 * b - 0.059
+    candidates = ((2 * a / margin + b) * u + rate + 0.43).floor()
+    height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
+    large = _first_accepted(candidates, (candidates >= 0) & (height.log() <= log_chance(candidates)))
+    return torch.where(rate < 10, small, large).to(rates.dtype)

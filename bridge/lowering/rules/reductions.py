@@ -10,7 +10,8 @@ import torch
 
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
-from bridge.lowering.rules.common import aten, axes, wide
+from bridge.lowering.rules.arithmetic import divide
+from bridge.lowering.rules.common import aten, axes, prims, wide
 from bridge.lowering.table import decomposition, rule
 
 Dims = int | Sequence[int] | None
@@ -27,6 +28,11 @@ rule(aten.amax.default, aten.max.default)(functools.partial(_reduce, "maximum"))
 rule(aten.amin.default, aten.min.default)(functools.partial(_reduce, "minimum"))
 
 
+@rule(prims.xor_sum.default)
+def _xor_sum(out: Spec, x: Tensor, dims: Sequence[int] | None, **_: Any) -> Tensor:
+    return hlo.reduce("xor", hlo.convert(x, out.dtype), range(x.ndim) if dims is None else dims)
+
+
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     dims = [] if isinstance(dim, Sequence) and not dim else axes(dim, x.ndim)
@@ -37,7 +43,7 @@ def _any(out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tenso
 def _mean(out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = False, **_: Any) -> Tensor:
     total = _reduce("add", Spec(out.shape, wide(out.dtype)), x, dim)
     count = hlo.numel([x.shape[k] for k in axes(dim, x.ndim)])
-    return hlo.convert(total / hlo.full(out.shape, count, total.dtype), out.dtype)
+    return hlo.convert(divide(total, hlo.full(out.shape, count, total.dtype)), out.dtype)
 
 
 def _extreme_with_index(largest: bool, out: Sequence[Spec], x: Tensor, dim: int | None, keepdim: bool) -> list[Tensor]:

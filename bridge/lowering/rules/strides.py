@@ -88,3 +88,24 @@ def _as_strided_scatter(x: torch.Tensor, part: torch.Tensor, sizes: Ints, stride
     order = _memory_order(x)
     memory = aten.index_put(x.permute(order).flatten(), [_positions(x, sizes, strides, offset)], part)
     return memory.reshape(x.permute(order).shape).permute([order.index(dim) for dim in range(x.ndim)])
+
+
+@decomposition(aten.resize.default)
+def _resize(x: torch.Tensor, sizes: Ints, *, memory_format: Any = None) -> Any:
+    if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
+        return NotImplemented
+    return aten.constant_pad_nd(x.flatten(), [0, math.prod(sizes) - x.numel()]).view(sizes)
+
+
+for _copying, _view in {
+    aten._conj_copy.default: aten._conj.default,
+    aten._neg_view_copy.default: aten._neg_view.default,
+    aten._reshape_copy.default: aten.reshape.default,
+    aten.detach_copy.default: aten.detach.default,
+    aten.select_copy.int: aten.select.int,
+    aten.slice_copy.Tensor: aten.slice.Tensor,
+    aten.split_copy.Tensor: aten.split.Tensor,
+    aten.view_as_complex_copy.default: aten.view_as_complex.default,
+    aten.view_as_real_copy.default: aten.view_as_real.default,
+}.items():
+    decomposition(_copying)(_view)

@@ -115,3 +115,22 @@ def _view_as_real(out: Spec, x: Tensor) -> Tensor:
 @rule(aten.view_as_complex.default)
 def _view_as_complex(out: Spec, x: Tensor) -> Tensor:
     return hlo.make_complex(hlo.pick(x, x.ndim - 1, 0), hlo.pick(x, x.ndim - 1, 1))
+
+
+@rule(aten.view.dtype)
+def _reinterpret(out: Spec, x: Tensor, dtype: Any) -> Tensor:
+    """StableHLO casts bits between real numbers alone, and adds or removes a last dimension to change their width."""
+    x = _view_as_real(out, x) if x.dtype.is_complex else x
+    source = torch.uint8 if x.dtype is torch.bool else x.dtype
+    target = torch.uint8 if out.dtype is torch.bool else out.dtype.to_real()
+    shape = (*out.shape, 2) if out.dtype.is_complex else out.shape
+    if source.itemsize == target.itemsize:
+        bits = hlo.bitcast(hlo.convert(x, source), target)
+    else:
+        narrow, broad = sorted((source.itemsize, target.itemsize))
+        count = hlo.numel(x.shape if source.itemsize == broad else shape)
+        shapes = {broad: [count], narrow: [count, broad // narrow]}
+        flat = hlo.reshape(hlo.convert(x, source), shapes[source.itemsize])
+        bits = hlo.create("bitcast_convert", hlo.tensor_type(shapes[target.itemsize], target), [flat])
+    bits = hlo.reshape(bits, shape)
+    return _view_as_complex(out, bits) if out.dtype.is_complex else hlo.convert(bits, out.dtype)

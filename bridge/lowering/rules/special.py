@@ -1,0 +1,149 @@
+"""Special functions that CHLO or JAX supplies, or that follow from those."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from bridge import hlo
+from bridge.hlo import Spec, Tensor
+from bridge.lowering.from_jax import call_jax
+from bridge.lowering.rules.common import aten, floating, is_nan, spread, wide
+from bridge.lowering.table import decomposition, rule
+
+
+def _in_double(compute: Callable[..., Tensor], out: Spec, *operands: Any) -> Tensor:
+    """The float32 forms of these functions are less accurate than PyTorch's."""
+    return hlo.convert(hlo.elementwise(compute, [spread(x, out, torch.float64) for x in operands]), out.dtype)
+
+
+def _from_jax(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    return lambda *operands: call_jax(function, *operands)[0]
+
+
+def _digamma(x: Tensor) -> Tensor:
+    return hlo.select(hlo.compare("EQ", x, 0), -1 / x, hlo.unary("chlo.digamma", x))
+
+
+def _zeta(x: Tensor, q: Tensor) -> Tensor:
+    """Hurwitz's zeta function. CHLO's series is accurate for large `q`, so the first terms are summed here."""
+
+    def add_term(total: Tensor, shifted: Tensor) -> list[Tensor]:
+        return [total + hlo.binary("power", shifted, -x), shifted + 1]
+
+    def is_small(shifted: Tensor) -> Tensor:
+        return (shifted < 16) & (shifted > -1e6)
+
+    def step(total: Tensor, shifted: Tensor) -> list[Tensor]:
+        pairs = zip(add_term(total, shifted), (total, shifted), strict=True)
+        return [hlo.select(is_small(shifted), *pair) for pair in pairs]
+
+    head, far = hlo.while_loop(
+        lambda _, shifted: hlo.reduce("or", is_small(shifted), range(q.ndim)), step, [hlo.full(q.shape, 0, q.dtype), q]
+    )
+    is_pole = hlo.compare("EQ", x, 1) | ((x > 1) & (q <= 0) & hlo.compare("EQ", q, hlo.unary("floor", q)))
+    return hlo.select(is_pole, math.inf, head + hlo.elementwise(functools.partial(hlo.binary, "chlo.zeta"), [x, far]))
+
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    aten.lgamma: functools.partial(hlo.unary, "chlo.lgamma"),
+    aten.digamma: _digamma,
+    aten.erfinv: functools.partial(hlo.unary, "chlo.erf_inv"),
+    aten.special_i0e: _from_jax(jax.scipy.special.i0e),
+    aten.special_i1e: functools.partial(hlo.unary, "chlo.bessel_i1e"),
+    aten.special_ndtri: _from_jax(jax.scipy.special.ndtri),
+    aten.igamma: _from_jax(jax.lax.igamma),
+    aten.igammac: _from_jax(jax.lax.igammac),
+}
+for _op, _compute in _FUNCTIONS.items():
+    rule(_op.default)(functools.partial(_in_double, _compute))
+
+
+@rule(aten.special_zeta.default)
+def _hurwitz_zeta(out: Spec, x: Any, q: Any) -> Tensor:
+    return hlo.convert(_zeta(*(spread(spread(v, out), out, torch.float64) for v in (x, q))), out.dtype)
+
+
+@decomposition(aten.polygamma.default)
+def _polygamma(n: int, x: torch.Tensor) -> torch.Tensor:
+    if n == 0:
+        return x.digamma()
+    exact = x.double()
+    return (torch.special.zeta(torch.full_like(exact, n + 1), exact) * (-1) ** (n + 1) * math.gamma(n + 1)).to(
+        floating(x)
+    )
+
+
+def _unscaled(scaled: Callable[..., torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    exact = x.double()
+    return (scaled(exact) * exact.abs().exp()).to(floating(x))
+
+
+decomposition(aten.i0.default, aten.special_modified_bessel_i0.default)(functools.partial(_unscaled, torch.special.i0e))
+decomposition(aten.special_i1.default, aten.special_modified_bessel_i1.default)(
+    functools.partial(_unscaled, torch.special.i1e)
+)
+
+
+@decomposition(aten.special_erfcx.default)
+def _scaled_erfc(x: torch.Tensor) -> torch.Tensor:
+    """Where erfc is about to underflow, its continued fraction takes over."""
+    fraction = exact = x.double()
+    for k in range(8, 0, -1):
+        fraction = exact + k / 2 / fraction
+    return torch.where(exact > 20, math.pi**-0.5 / fraction, (exact * exact).exp() * exact.erfc()).to(floating(x))
+
+
+@decomposition(aten.special_spherical_bessel_j0.default)
+def _spherical_bessel(x: torch.Tensor) -> torch.Tensor:
+    x = x.to(floating(x))
+    return torch.where(x == 0, 1, torch.where(x.isinf(), 0, x.sin() / x))
+
+
+_CHEBYSHEV = {"t": lambda x: x, "u": lambda x: x + x, "v": lambda x: x + x - 1, "w": lambda x: x + x + 1}
+
+
+def _polynomial(first: Callable[..., Tensor], following: Callable[..., Tensor], out: Spec, x: Any, n: Any) -> Tensor:
+    """The member of degree `n` of a family that starts with 1 and `first(x)`, and has a three-term recurrence."""
+    x, degree = spread(x, out, wide(out.dtype)), hlo.convert(spread(n, out), torch.int64)
+
+    def is_going(k: Tensor, latest: Tensor) -> Tensor:
+        return (degree > k) & ~is_nan(latest)
+
+    def step(k: Tensor, earlier: Tensor, latest: Tensor) -> list[Tensor]:
+        new = following(x, hlo.convert(k, x.dtype), earlier, latest)
+        return [k + 1, latest, hlo.select(is_going(k, latest), new, latest)]
+
+    start = [hlo.constant(1), spread(1, out, x.dtype), first(x)]
+    *_, last = hlo.while_loop(lambda k, _, p: hlo.reduce("or", is_going(k, p), range(x.ndim)), step, start)
+    return hlo.convert(hlo.select(degree > 0, last, hlo.convert(degree >= 0, x.dtype)), out.dtype)
+
+
+def _with_tensors(packet: Any, x: Any, n: Any) -> torch.Tensor:
+    dtype = torch.result_type(x, n)
+    return packet.default(*(v if isinstance(v, torch.Tensor) else torch.full((), v, dtype=dtype) for v in (x, n)))
+
+
+def _shifted(packet: Any, x: Any, n: Any) -> torch.Tensor:
+    return packet(2 * (x.to(floating(x, n)) if isinstance(x, torch.Tensor) else x) - 1, n).to(floating(x, n))
+
+
+_FAMILIES: dict[str, tuple[Any, Any]] = {
+    **{f"chebyshev_polynomial_{k}": (first, lambda x, k, p, q: (x + x) * q - p) for k, first in _CHEBYSHEV.items()},
+    "hermite_polynomial_h": (lambda x: x + x, lambda x, k, p, q: (x + x) * q - (k + k) * p),
+    "hermite_polynomial_he": (lambda x: x, lambda x, k, p, q: x * q - k * p),
+    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k, p, q: ((k + k + (1 - x)) * q - k * p) / (k + 1)),
+    "legendre_polynomial_p": (lambda x: x, lambda x, k, p, q: ((k + k + 1) * x * q - k * p) / (k + 1)),
+}
+for _name, _family in _FAMILIES.items():
+    _op = getattr(aten, f"special_{_name}")
+    rule(_op.default)(functools.partial(_polynomial, *_family))
+    decomposition(_op.x_scalar, _op.n_scalar)(functools.partial(_with_tensors, _op))
+    if _name.startswith("chebyshev"):
+        _twin = getattr(aten, f"special_shifted_{_name}")
+        decomposition(_twin.default, _twin.x_scalar, _twin.n_scalar)(functools.partial(_shifted, _op))

@@ -1,0 +1,100 @@
+"""Running one entry in one dtype."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+import bridge
+from scripts.conformance.comparison import compare
+from scripts.conformance.samples import Sample, samples_of
+
+VERDICTS = ("crash", "wrong", "error", "refused", "inexact", "match", "unexportable")
+"""From worst to best. An entry has the worst verdict of its samples. `error` is an exception that is no BridgeError;
+`unexportable` means that eager or torch.export itself fails, so that there is nothing to compare."""
+_SAMPLES_PER_PROGRAM = 12
+
+
+@dataclasses.dataclass
+class Outcome:
+    name: str
+    dtype: str
+    verdict: str
+    detail: str = ""
+    is_random: bool = False
+    samples: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class _Program(torch.nn.Module):
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        super().__init__()
+        self.run = lambda inputs: [sample.run(tensors) for sample, tensors in zip(samples, inputs, strict=True)]
+
+    def forward(self, inputs: list[list[torch.Tensor]]) -> list[Any]:
+        return self.run(inputs)
+
+
+def _exports(sample: Sample) -> bool:
+    try:
+        torch.export.export(_Program([sample]), ([sample.tensors()],), strict=False)
+    except Exception:
+        return False
+    return True
+
+
+def _results(samples: Sequence[Sample]) -> list[Any]:
+    """Each sample's results, or its exception. The `xla` target refuses any call back to PyTorch."""
+    try:
+        return bridge.compile(_Program(samples).run, target="xla")([sample.tensors() for sample in samples])
+    except Exception as error:
+        return [error] if len(samples) == 1 else [_results([sample])[0] for sample in samples]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _verdict(sample: Sample, dtype: torch.dtype, ours: Any, theirs: Any, is_random: bool) -> tuple[str, str]:
+    if not isinstance(ours, Exception):
+        return compare(sample, dtype, ours, theirs, is_random=is_random)
+    if not _exports(sample):
+        return "unexportable", ""
+    if isinstance(ours, bridge.BridgeError):
+        return "refused", " ".join(line.strip() for line in ours.cause.splitlines() if not line.startswith("    at "))
+    return "error", repr(ours)
+
+
+def judge(name: str, dtype_name: str, most: int | None = None) -> Outcome:
+    dtype, outcome = getattr(torch, dtype_name), Outcome(name, dtype_name, "unexportable")
+    counts: collections.Counter[str] = collections.Counter()
+    with _quiet():
+        runnable = []
+        for sample in samples_of(name, dtype, most):
+            try:
+                runnable.append((sample, sample.run(sample.tensors()), sample.is_random()))
+            except Exception:
+                counts["unexportable"] += 1
+        for start in range(0, len(runnable), _SAMPLES_PER_PROGRAM):
+            batch = runnable[start : start + _SAMPLES_PER_PROGRAM]
+            for (sample, theirs, is_random), ours in zip(batch, _results([row[0] for row in batch]), strict=True):
+                verdict, detail = _verdict(sample, dtype, ours, theirs, is_random)
+                counts[verdict] += 1
+                outcome.is_random |= is_random
+                if VERDICTS.index(verdict) < VERDICTS.index(outcome.verdict):
+                    outcome.verdict, outcome.detail = verdict, detail and f"{detail[:400]} [{str(sample)[:300]}]"
+    outcome.samples = dict(counts)
+    return outcome
