@@ -24,3 +24,7 @@ format: .venv/installed
 demo: .venv/installed
 	$(BIN)/python examples/teleport.py
 	$(BIN)/python examples/lih_energy.py
+
+.PHONY: models
+models: .venv/installed
+	$(BIN)/python scripts/models.py

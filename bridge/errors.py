@@ -87,6 +87,8 @@ def hide_frames(path: str) -> None:
 def is_user_file(file: str) -> bool:
     if file.startswith((*_library_paths, *_GENERATED_CODE)):
         return False
+    if file == "<string>":  # Libraries generate code under this name too.
+        return sys.orig_argv[1:2] == ["-c"]
     return not file.startswith(_STANDARD_LIBRARY) or "site-packages" in file
 
 

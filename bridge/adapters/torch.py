@@ -97,9 +97,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 @contextlib.contextmanager
 def keeping_custom_ops() -> Iterator[None]:
-    """Stop FX from deleting a custom op whose results are unused: it may log, draw or consume something."""
+    """Stop FX from deleting a custom op whose results are unused: it may log, draw or consume something.
+
+    Regions stay too, since they may change a tensor in place.
+    """
     kept = torch.fx.node._side_effectful_functions
-    added = set(custom_ops()) - kept
+    added = {*custom_ops(), torch.ops.higher_order.cond, torch.ops.higher_order.while_loop} - kept
     kept.update(added)
     try:
         yield
@@ -174,3 +177,69 @@ def operator_database() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
+
+
+def mode_switch(target: object) -> str | None:
+    """What a node of an exported graph does, if it starts or ends vmap, autocast or a grad mode."""
+    from torch._functorch import predispatch
+    from torch._higher_order_ops.wrap import wrap_with_autocast
+
+    switches = (
+        (predispatch.lazy_load_decompositions, "nothing"),
+        (predispatch._vmap_increment_nesting, "enter vmap"),
+        (predispatch._vmap_decrement_nesting, "exit vmap"),
+        (torch.amp._enter_autocast, "enter autocast"),
+        (torch.amp._exit_autocast, "exit autocast"),
+        (wrap_with_autocast, "with autocast"),
+        (torch._C._set_grad_enabled, "grad"),
+    )
+    return next((name for function, name in switches if target is function), None)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    """PyTorch's gradients of regions refuse mutation, and are not used here."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def forget_constant(tensor: torch.Tensor) -> None:
+    """Stop the trace from folding a tensor made by `torch.tensor`, since a region may change it unseen."""
+    if isinstance(tensor, FakeTensor):
+        if tensor.constant is not None:
+            tensor.fake_mode.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
+        mode = get_proxy_mode()
+        if mode is not None and tensor in mode.tracer.tensor_tracker:
+            mode.tracer.tensor_tracker[tensor].constant = None
+
+
+def exported_guards(exported: torch.export.ExportedProgram) -> list[str]:
+    """What the export assumed of its inputs, as Python text. Unlike the shape environment, it survives saving."""
+    return list(exported._guards_code)
+
+
+def python_text(expression: Any) -> str:
+    """One of PyTorch's sympy expressions, written in Python."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling a function that the interpreter itself calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def move_storage(tensor: torch.Tensor) -> None:
+    """Move a tensor's memory, and with it every view's, into a fresh allocation."""
+    storage: Any = tensor.untyped_storage()
+    storage._swap_data_ptr_(storage.clone())
+
+
+def dynamic_size(shapes: Any, example: int) -> Any:
+    """A new symbolic size in the shape environment `shapes`."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(f"size{len(shapes.var_to_range)}")
+    return shapes.create_symintnode(shapes.create_symbol(example, source, DimDynamic.DYNAMIC), hint=example)

@@ -12,23 +12,23 @@ from typing import Any, overload
 import torch
 
 from bridge.adapters.torch import is_tracing, share_module_state
-from bridge.api.exported import Exported, Program, export, require_callable
+from bridge.api.exported import MOST_PROGRAMS, DynamicProgram, Program, export, of_users_program, require_callable
 from bridge.api.options import Options, is_native
-from bridge.capture.convention import Template
+from bridge.capture.convention import Template, signature_of
+from bridge.capture.dynamic import DynamicSizes
 from bridge.capture.environment import Environment
-from bridge.capture.exporting import capture
+from bridge.capture.exporting import capture, require_dense_cpu
 from bridge.capture.recording import is_capturing
+from bridge.capture.size_rules import AssumptionError
 from bridge.errors import BridgeError
 from bridge.ir.context import compiler_lock, mlir_context
-
-MOST_PROGRAMS = 64
-"""How many signatures one compiled callable keeps. The oldest goes first."""
 
 
 @dataclasses.dataclass
 class _Entry:
     program: Program
     weight_types: list[tuple[torch.Size, torch.dtype]]
+    works_in_place: bool
 
 
 def _types(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
@@ -61,9 +61,11 @@ class CompiledFunction:
         if current is None or not current[0].is_current():
             current = self._refresh()
         entry = current[1].get(key)
+        if entry and entry.works_in_place and (strides := _odd_strides(tensors)):
+            entry = current[1].get((key, strides))
         weights = _weights(entry.program, current[0]) if entry else []
         if entry is None or _types(weights) != entry.weight_types:
-            entry, weights = self._compile(key, args, kwargs)
+            entry, weights = self._compile(key, tensors, args, kwargs)
         self._latest = entry.program
         return entry.program.run(tensors + weights)
 
@@ -77,20 +79,35 @@ class CompiledFunction:
             return self._current
 
     def _compile(
-        self, key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, key: tuple[Any, ...], tensors: list[torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[_Entry, list[torch.Tensor]]:
         with mlir_context():
             environment, entries = self._refresh()
-            entry = entries.get(key)
-            if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
-                exported = Exported.of(capture(self.__wrapped__, args, kwargs, environment), self._options)
-                entry = _Entry(exported.compile(self._target), _types(list(exported.weights.values())))
+            for position, tensor in enumerate(tensors):
+                require_dense_cpu(f"input {position}", tensor)
+
+            def entry_for(key: Hashable, **how: Any) -> _Entry:
+                entry = entries.pop(key, None)
+                if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
+                    captured = capture(self.__wrapped__, args, kwargs, environment, **how)
+                    program = of_users_program(captured, self._options).compile(self._target)
+                    entry = _Entry(program, _types(list(captured.weights.values())), captured.works_in_place)
                 entries[key] = entry
-                _trim(entries)
-                # What the function itself changed while being captured is no reason to capture it again.
-                after = Environment(self.__wrapped__)
-                self._by_environment[after.key] = entries
-                self._current = after, entries
+                return entry
+
+            if (shapes := self._options.dynamic_shapes) is not None:
+                pattern = DynamicSizes(shapes, signature_of(self.__wrapped__), args, kwargs).pattern()
+                shared = entry_for(("dynamic", *key[:3], pattern), dynamic_shapes=shapes)
+                if _serves(shared.program, tensors + _weights(shared.program, environment)):
+                    entries[key] = shared
+            entry = entry_for(key)
+            if entry.works_in_place and (strides := _odd_strides(tensors)):
+                entry = entry_for((key, strides), keep_strides=True)
+            _trim(entries)
+            # What the function itself changed while being captured is no reason to capture it again.
+            after = Environment(self.__wrapped__)
+            self._by_environment[after.key] = entries
+            self._current = after, entries
             return entry, _weights(entry.program, environment)
 
     @property
@@ -125,6 +142,24 @@ class CompiledFunction:
 
 def _weights(program: Program, environment: Environment) -> list[torch.Tensor]:
     return [environment.tensors.get(name, tensor) for name, tensor in program.exported.weights.items()]
+
+
+def _serves(program: Program, tensors: Sequence[torch.Tensor]) -> bool:
+    """False where the captured code would have gone another way. Sizes outside the declared ranges are an error."""
+    if not all(p.fits(tensor.shape) for p, tensor in zip(program.exported.parameters, tensors, strict=True)):
+        return False
+    if isinstance(program, DynamicProgram):
+        try:
+            program.for_inputs(tensors)
+        except AssumptionError:
+            return False
+    return True
+
+
+def _odd_strides(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    """Nothing for contiguous tensors. Whether `reshape` copies, and so what a change reaches, depends on strides."""
+    is_plain = all(tensor.layout is not torch.strided or tensor.is_contiguous() for tensor in tensors)
+    return () if is_plain else tuple(tensor.stride() for tensor in tensors)
 
 
 def _trim(cache: dict[Hashable, Any]) -> None:

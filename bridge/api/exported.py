@@ -2,63 +2,93 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch_mlir import ir
 
+from bridge.api import weights as weight_files
 from bridge.api.gradients import refusing_gradients
 from bridge.api.options import Options, is_native
-from bridge.capture.convention import Convention, Template
+from bridge.capture.convention import Convention, Template, ir_name
 from bridge.capture.environment import Environment
 from bridge.capture.exporting import Captured, adopt_exported, capture
-from bridge.errors import BridgeError, CallbackWarning, user_line
+from bridge.capture.failures import MutatingRegionError
+from bridge.capture.graphs import example, placeholders
+from bridge.capture.outlining import unmatched
+from bridge.capture.specialize import specialize
+from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, user_line
 from bridge.ir.context import mlir_context, source_line
+from bridge.ir.files import write_atomically
 from bridge.ir.passes import run_passes
 from bridge.ir.text import print_module
 from bridge.ir.walk import main_function, walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import callback_sites
 from bridge.lowering.pipeline import to_hybrid
+from bridge.lowering.sizes import known_number, require_known_shapes
 from bridge.ops.dialects import dialects_of
 from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
-from bridge.runtime.executable import Executable, libraries_of, parameters_of
+from bridge.runtime.alignment import align_weights
+from bridge.runtime.executable import Executable, Parameter, libraries_of, parameters_of
+from bridge.runtime.refinement import refined
 
 STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels", "stablehlo")
+_STAGES_WITH_MAIN = ("hybrid", "optimized", "runtime", "stablehlo")
+WEIGHT_PLACES = ("file", "inline", "arguments")
+MOST_PROGRAMS = 64
+"""How many signatures one compiled callable keeps. The oldest goes first."""
 
 
 class Exported:
     """A program in the hybrid IR. Later stages are made when they are first asked for."""
 
     def __init__(
-        self, hybrid: ir.Operation, convention: Convention, options: Options, captured: Captured | None = None
+        self, hybrid: ir.Operation | None, convention: Convention, options: Options, captured: Captured | None = None
     ) -> None:
         self.convention = convention
         self.weights: Mapping[str, torch.Tensor] = captured.weights if captured else {}
         """The tensors that `main` takes after the call's own, by name."""
         self._captured = captured
+        self._options = options
         self._pipeline = options.pipeline()
-        self._modules = {"hybrid": hybrid}
+        self._modules: dict[str, ir.Operation] = {}
+        self.sizes = captured.sizes if captured else signature.size_rules(hybrid)
+        """Which sizes it takes, if some are dynamic."""
+        if hybrid is not None:
+            self._adopt(hybrid)
+
+    def _adopt(self, hybrid: ir.Operation) -> None:
+        self._modules["hybrid"] = hybrid
         if self._pipeline.observe:
             self._pipeline.observe("hybrid", hybrid)
 
     @staticmethod
     def of(captured: Captured, options: Options) -> Exported:
         with mlir_context():
-            return Exported(to_hybrid(captured), captured.convention, options, captured)
+            # A dynamic program runs as static ones, so its own IR is built only for those who ask to see it.
+            hybrid = None if captured.sizes else to_hybrid(captured, options.keep_whole)
+            return Exported(hybrid, captured.convention, options, captured)
 
     def _module(self, stage: str) -> ir.Operation:
         if stage not in self._modules:
-            if stage == "optimized":
-                self._modules[stage] = self._pipeline.optimized(self._modules["hybrid"])
+            if stage == "hybrid":
+                assert self._captured is not None
+                self._adopt(to_hybrid(self._captured, self._options.keep_whole))
+            elif stage == "optimized":
+                self._modules[stage] = self._pipeline.optimized(self._module("hybrid"))
             else:
                 self._modules[stage] = self._pipeline.lowered(self._module("optimized"), native=stage == "runtime")
         return self._modules[stage]
 
-    def mlir(self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None) -> str:
+    def mlir(
+        self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None, inline_weights: bool = False
+    ) -> str:
         """The text of a stage. `locations` adds each op's source line; `elide` hides constants of more elements."""
         if stage not in STAGES:
             raise BridgeError(f"there is no stage {stage!r}", fix=f"use one of {', '.join(STAGES)}")
@@ -72,7 +102,38 @@ class Exported:
                     print_module(library.generate().operation) for library in libraries_of(self._module("runtime"))
                 ]
                 return "".join(texts) or "// This program has no native kernels.\n"
-            return print_module(self._module(stage), locations=locations, elide=elide)
+            module = self._module(stage)
+            if inline_weights:
+                module = module.clone(ip=False).operation
+                weight_files.inline_weights(module, self.weights)
+            return print_module(module, locations=locations, elide=elide)
+
+    def write_mlir(
+        self,
+        path: str | os.PathLike[str],
+        stage: str = "hybrid",
+        *,
+        weights: str = "file",
+        locations: bool = False,
+        elide: int | None = None,
+    ) -> None:
+        """Write a stage's text. Weights go into a safetensors `file` beside it, go `inline`, or stay `arguments`."""
+        if weights not in WEIGHT_PLACES:
+            raise BridgeError(f"weights cannot go to {weights!r}", fix=f"use one of {', '.join(WEIGHT_PLACES)}")
+        if weights != "file" or not self.weights or stage not in _STAGES_WITH_MAIN:
+            text = self.mlir(stage, locations=locations, elide=elide, inline_weights=weights == "inline")
+            return write_atomically(path, text)
+        beside = Path(path).with_suffix(".safetensors")
+        if beside == Path(path) or (Path(path).exists() and not Path(path).is_file()):
+            raise BridgeError(
+                f"the weights cannot go beside {path}", fix="name a .mlir file, or put the weights inline"
+            )
+        with mlir_context():
+            module = self._module(stage).clone(ip=False).operation
+            module.attributes[weight_files.FILE] = ir.StringAttr.get(beside.name)
+            text = print_module(module, locations=locations, elide=elide)
+        weight_files.write_weights(beside, self.weights)
+        return write_atomically(path, text)
 
     def __str__(self) -> str:
         return self.mlir()
@@ -89,26 +150,47 @@ class Exported:
     @property
     def parameters(self) -> list[Any]:
         """The name, shape and dtype of each argument of `main`."""
+        if self._captured is not None and self.sizes:
+            names = [*self.convention.tensors, *self.weights]
+            return [
+                Parameter(ir_name(name), tuple(map(known_number, x.shape)), x.dtype, k >= len(self.convention.tensors))
+                for k, (name, x) in enumerate(zip(names, example(placeholders(self._captured.graph)), strict=True))
+            ]
         with mlir_context():
             return parameters_of(self._modules["hybrid"])
 
     def compile(self, target: str = "cpu") -> Program:
         stage = "runtime" if is_native(target) else "stablehlo"
+        align_weights(self.weights.values())
+        if self.sizes:
+            return DynamicProgram(self, target)
+        kind = InferenceProgram if self._captured and self._captured.is_inference_only else Program
         with mlir_context():
             _require_values(self._modules["hybrid"])
             for dialect in dialects_of(self._module("optimized")):
                 if dialect.check_runnable:
                     dialect.check_runnable(self._module("optimized"))
-            program = Program(self, Executable(self._module(stage)), self._callbacks(stage))
+            program = kind(self, Executable(self._module(stage)), self._callbacks(stage))
         if program.callbacks:
             message = f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch"
             warnings.warn_explicit(message, CallbackWarning, *(user_line() or (__file__, 0)))
         return program
 
+    def compile_for(self, shapes: Sequence[Sequence[int]], target: str) -> Program:
+        """A dynamic program as a static one, for inputs of these shapes."""
+        assert self.sizes is not None
+        sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
+        if self._captured is not None:
+            return Exported.of(specialize(self._captured, sizes), self._options).compile(target)
+        with mlir_context():
+            _require_values(self._modules["hybrid"])
+            return Program(self, Executable(refined(self._module("stablehlo"), shapes)), self._callbacks("stablehlo"))
+
 
 def _require_values(module: ir.Operation) -> None:
     for op in walk(module):
-        if "value" in op.attributes and isinstance(op.attributes["value"], ir.DenseResourceElementsAttr):
+        value = op.attributes["value"] if op.name == "stablehlo.constant" else None
+        if not isinstance(value, ir.DenseElementsAttr | None) and str(value).startswith("dense_resource"):
             cause = "the values of a constant were elided"
             raise BridgeError(cause, fix="export the program again without eliding").at(source_line(op.location))
 
@@ -120,7 +202,7 @@ class Program:
         self.exported = exported
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""
-        self.mlir = exported.mlir
+        self.mlir: Callable[..., str] = exported.mlir
         self._executable = executable
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,6 +211,60 @@ class Program:
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Call with a tensor for each argument of `main`, weights included."""
         return self.exported.convention.results.fill(refusing_gradients(self._executable(tensors), tensors))
+
+
+class InferenceProgram(Program):
+    """Captured with gradients off, so its graph does not say which parts have one."""
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise MutatingRegionError
+        return super().run(tensors)
+
+
+class DynamicProgram(Program):
+    """XLA needs static sizes, so this compiles the one captured graph again for each new set of them."""
+
+    def __init__(self, exported: Exported, target: str) -> None:
+        self.exported = exported
+        self.callbacks = []
+        self.mlir = self._mlir
+        self._target = target
+        self._parameters = exported.parameters
+        self._by_shapes: dict[tuple[Any, ...], Program] = {}
+        self._latest: Program | None = None
+
+    def _mlir(self, stage: str = "hybrid", **options: Any) -> str:
+        is_static = stage in ("runtime", "kernels")  # They show what ran.
+        return (self._latest.exported if self._latest and is_static else self.exported).mlir(stage, **options)
+
+    def for_inputs(self, tensors: Sequence[torch.Tensor]) -> Program:
+        """The static program that `run` uses for these tensors."""
+        shapes = tuple(getattr(tensor, "shape", None) for tensor in tensors)
+        program = self._by_shapes.get(shapes)
+        if program is None:
+            for parameter, tensor in zip(self._parameters, tensors, strict=True):
+                parameter.check(tensor)
+            with mlir_context():
+                program = self._by_shapes[shapes] = self.exported.compile_for([t.shape for t in tensors], self._target)
+                while len(self._by_shapes) > MOST_PROGRAMS:
+                    del self._by_shapes[next(iter(self._by_shapes))]
+        self._latest, self.callbacks = program, program.callbacks
+        return program
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        return self.for_inputs(tensors).run(tensors)
+
+
+def of_users_program(captured: Captured, options: Options) -> Exported:
+    """`Exported.of`, with the complaints that should come at once."""
+    if missing := unmatched(captured.graph, options.keep_whole):
+        names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
+        message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
+        warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
+    if captured.sizes:
+        require_known_shapes(captured.graph)
+    return Exported.of(captured, options)
 
 
 def export(
@@ -143,9 +279,12 @@ def export(
         raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
     with mlir_context():
         if isinstance(f, torch.export.ExportedProgram):
-            return Exported.of(adopt_exported(f), chosen)
+            if chosen.dynamic_shapes is not None:
+                raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
+            return of_users_program(adopt_exported(f), chosen)
         require_callable(f)
-        return Exported.of(capture(f, args, kwargs or {}, Environment(f)), chosen)
+        captured = capture(f, args, kwargs or {}, Environment(f), dynamic_shapes=chosen.dynamic_shapes)
+        return of_users_program(captured, chosen)
 
 
 def require_callable(f: object) -> None:
@@ -154,7 +293,10 @@ def require_callable(f: object) -> None:
 
 
 def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
-    """A program from the text of its `hybrid`, `optimized` or `stablehlo` stage. It takes weights as arguments."""
+    """A program from the text of its `hybrid`, `optimized` or `stablehlo` stage.
+
+    Weights come from the file that the text names, in the folder of `file`. If it names none, they are arguments.
+    """
     with mlir_context():
         module = parse_module(text, file)
         for op in walk(module):
@@ -168,6 +310,8 @@ def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
         count = sum(not roles.keys() & {signature.WRITES, signature.STATUS} for roles in signature.roles(main)[1])
         hole = torch.empty(0)
         results = Template.split(hole if count == 1 else (hole,) * count)[1]
-        return Exported(
-            module, Convention.positional([p.name for p in parameters_of(module)], results), Options.of(options)
-        )
+        weights = weight_files.read_weights(module, Path(file).parent)
+        names = [p.name for p in parameters_of(module) if not (weights and p.is_weight)]
+        exported = Exported(module, Convention.positional(names, results), Options.of(options))
+        exported.weights = weights
+        return exported

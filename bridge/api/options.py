@@ -8,9 +8,11 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch_mlir import ir
 
+from bridge.capture.outlining import require_keepable
 from bridge.errors import BridgeError
 from bridge.ir.files import write_atomically
 from bridge.ir.passes import Observer, Pass
@@ -37,6 +39,10 @@ class Options:
     """Whether the `stablehlo` stage and the `xla` target may call back to PyTorch."""
     dump_dir: str | os.PathLike[str] | None = None
     """A folder for the IR after each pass."""
+    dynamic_shapes: Any = None
+    """The sizes that may change from call to call, as for `torch.export.export`."""
+    keep_whole: Sequence[Any] = ()
+    """The ATen ops and the modules that stay in the IR as `stablehlo.composite`."""
 
     @staticmethod
     def of(given: dict[str, object]) -> Options:
@@ -49,6 +55,7 @@ class Options:
             raise BridgeError(
                 "passes must be a list of passes or their names", fix="make one with @bridge.register_pass"
             )
+        require_keepable(options.keep_whole)
         return options
 
     def pipeline(self) -> Pipeline:

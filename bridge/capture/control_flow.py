@@ -116,10 +116,11 @@ def _run_loop(test: Region, body: Region, carry: Tensors) -> Tensors:
     if is_capturing():
         return capture_while(test, body, carry)
     if _in_foreign_trace():
-        return tuple(torch.while_loop(test, lambda *values: _copies(body(*values)), _copies(carry)))
+        return tuple(torch.while_loop(test, lambda *values: _copies(body(*_copies(values))), _copies(carry)))
+    carry = _copies(carry)  # As in a region, a change in place reaches nothing but the carry.
     while test(*carry):
-        carry = body(*carry)
-    return _copies(carry)
+        carry = _copies(body(*carry))
+    return carry
 
 
 _CARRY_CHANGED = "the loop's carry starts as {} but the body returns {}"
@@ -144,6 +145,7 @@ def for_loop(count: int | torch.Tensor, body: Callable[[torch.Tensor, Carry], Ca
     limit = _as_tensor(count, "the count")
     if limit.ndim or limit.dtype.is_floating_point or limit.dtype.is_complex:
         raise BridgeError(f"the count is {describe(limit.shape, limit.dtype)}", fix="pass one integer")
+    limit = limit.clone() if limit is count else limit  # As with `range`, the body cannot change it.
     model = start, structure = _flatten(carry, "the carry")
 
     def trip(i: torch.Tensor, *values: torch.Tensor) -> Tensors:

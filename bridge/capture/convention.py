@@ -6,16 +6,48 @@ import dataclasses
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from bridge.adapters.torch import pytree
 from bridge.capture.environment import PLAIN, plain_key
+from bridge.capture.regions import SYMBOLIC
 from bridge.errors import BridgeError
 
 _TENSOR = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    """Flattens as the attributes of a plain object, and unflattens as such an object."""
+
+    kind: type
+    attributes: dict[str, Any]
+
+
+def _rebuild(values: Iterable[Any], context: tuple[type, tuple[str, ...]]) -> Any:
+    rebuilt: Any = object.__new__(context[0])
+    vars(rebuilt).update(zip(context[1], values, strict=True))
+    return rebuilt
+
+
+pytree.register_pytree_node(_Record, lambda r: (list(r.attributes.values()), (r.kind, tuple(r.attributes))), _rebuild)
+
+
+def opening_objects(tree: Any, enclosing: tuple[int, ...] = ()) -> Any:
+    """`tree`, ready to be flattened through the plain objects in it, such as a dataclass or a decoder's cache."""
+
+    def opened(leaf: Any) -> Any:
+        kind: Any = type(leaf)
+        is_plain_object = kind.__new__ is object.__new__ and hasattr(leaf, "__dict__") and not callable(leaf)
+        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+        if not is_plain_object or has_slots or isinstance(leaf, SYMBOLIC) or id(leaf) in enclosing:
+            return leaf
+        return _Record(kind, opening_objects(vars(leaf), (*enclosing, id(leaf))))
+
+    return pytree.tree_map(opened, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +71,7 @@ class Template:
 
     def require_plain(self, role: str) -> None:
         for leaf in self.leaves:
-            if leaf is not _TENSOR and not isinstance(leaf, PLAIN):
+            if leaf is not _TENSOR and not isinstance(leaf, (*PLAIN, type)):
                 raise BridgeError(
                     f"{role} is a {type(leaf).__name__}",
                     fix="use tensors, numbers and strings, or tuples, lists and dicts of them",
@@ -56,8 +88,9 @@ def signature_of(program: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
-def named_leaves(signature: inspect.Signature | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every leaf of a call under a name, such as `batch['x']`, that is the same however the call is spelled."""
+def named_arguments(
+    signature: inspect.Signature | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[str, Any]]:
     names = [f"arg{position}" for position in range(len(args))]
     if signature is not None:
         try:
@@ -67,9 +100,14 @@ def named_leaves(signature: inspect.Signature | None, args: Sequence[Any], kwarg
         positional = (p for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL)
         for position, parameter in zip(range(len(args)), positional, strict=False):
             names[position] = parameter.name
+    return [*zip(names, args, strict=True), *kwargs.items()]
+
+
+def named_leaves(signature: inspect.Signature | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every leaf of a call under a name, such as `batch['x']`, that is the same however the call is spelled."""
     return {
         name + pytree.keystr(path): leaf
-        for name, value in (*zip(names, args, strict=True), *kwargs.items())
+        for name, value in named_arguments(signature, args, kwargs)
         for path, leaf in pytree.tree_flatten_with_path(value)[0]
     }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +13,19 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from bridge.adapters.torch import FakeTensor, keeping_custom_ops, pytree, storage_key
-from bridge.capture.convention import Convention, Template, named_leaves, signature_of
+from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
+from bridge.capture.dynamic import DynamicSizes, size_rules
 from bridge.capture.environment import Environment
-from bridge.capture.failures import explaining_failures
-from bridge.capture.functionalize import functionalize
+from bridge.capture.failures import MutatingRegionError, explaining_failures
+from bridge.capture.functionalize import functionalize, has_mutation
 from bridge.capture.graphs import GraphBuilder, from_module, placeholders
+from bridge.capture.loops import with_counted_loops
+from bridge.capture.modes import without_modes
 from bridge.capture.recording import recording
 from bridge.capture.regions import SYMBOLIC
-from bridge.errors import BridgeError
+from bridge.capture.size_rules import SizeRules
+from bridge.capture.state import Attributes
+from bridge.errors import BridgeError, BridgeWarning, user_line
 
 
 @dataclasses.dataclass
@@ -32,6 +38,12 @@ class Captured:
     weights: dict[str, torch.Tensor]
     written: list[int]
     source: fx.GraphModule
+    sizes: SizeRules | None = None
+    """Which sizes the graph holds for, if some are dynamic."""
+    works_in_place: bool = False
+    """Whether the program changed any tensor in place. What such a change reaches may depend on the inputs' strides."""
+    is_inference_only: bool = False
+    """Whether PyTorch could trace it only with gradients off."""
 
 
 class _Root(torch.nn.Module):
@@ -56,26 +68,62 @@ def require_dense_cpu(name: str, tensor: object) -> None:
 
 
 def capture(
-    program: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], environment: Environment
+    program: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    environment: Environment,
+    *,
+    dynamic_shapes: Any = None,
+    keep_strides: bool = False,
 ) -> Captured:
     signature = signature_of(program)
     leaves = named_leaves(signature, args, kwargs)
     tensors, call = Template.split((tuple(args), dict(kwargs)))
     call.require_plain("an argument")
+    dynamic = DynamicSizes(dynamic_shapes, signature, args, kwargs)
     results: list[Template] = []
+    unwritten: list[str] = []
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
     def run(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         positional, keywords = call.fill(inputs)
-        flat, template = Template.split(program(*positional, **keywords), (torch.Tensor, *SYMBOLIC))
+        attributes = Attributes(environment.modules)
+        with dynamic.watching(inputs), attributes.watched():
+            returned = program(*positional, **keywords)
+        flat, template = Template.split(opening_objects(returned), (torch.Tensor, *SYMBOLIC))
         template.require_plain("a result")
         results.append(template)
+        flat, unwritten[:] = attributes.write_back(flat)
         return tuple(flat)
 
-    # Fresh examples, since torch.export would take one tensor passed twice for one input.
-    examples = tuple(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors)
-    with explaining_failures(), keeping_custom_ops(), torch.inference_mode(False), torch.enable_grad():
-        exported = torch.export.export(_Root(run, environment.modules), examples, strict=False)
-    return _adopt(exported, Convention.of_call(signature, leaves, results[-1]), environment.tensors)
+    root = _Root(run, environment.modules)
+
+    def export(*, with_gradients: bool) -> torch.export.ExportedProgram:
+        # Fresh examples, since torch.export would take one tensor passed twice for one input.
+        examples = tuple(
+            torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            if keep_strides
+            else torch.empty(shape, dtype=tensor.dtype, device="cpu")
+            for tensor, shape in zip(tensors, dynamic.example_shapes(), strict=True)
+        )
+        with explaining_failures(), keeping_custom_ops(), torch.inference_mode(False):
+            torch.set_grad_enabled(with_gradients)  # Leaving the inference mode restores it.
+            return torch.export.export(root, examples, dynamic_shapes=dynamic.for_export(), strict=False)
+
+    is_inference_only = False
+    with dynamic.naming_arguments():
+        try:
+            exported = export(with_gradients=True)
+        except MutatingRegionError:
+            exported, is_inference_only = export(with_gradients=False), True
+    if unwritten:
+        message = f"the compiled program does not update {', '.join(unwritten)}: keep state in a registered buffer"
+        warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
+    convention = Convention.of_call(signature, leaves, results[-1])
+    children = dict(root.named_modules(remove_duplicate=False))
+    captured = _adopt(exported, convention, environment.tensors, from_module(exported.graph_module, children), autocast)
+    sizes = size_rules(exported, captured.graph, convention.tensors, dynamic)
+    return dataclasses.replace(captured, sizes=sizes, is_inference_only=is_inference_only)
 
 
 def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
@@ -89,7 +137,9 @@ def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
     returned = [spec.arg for spec in exported.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
     holes = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in returned]
     results = Template.split(pytree.tree_unflatten(holes, exported.call_spec.out_spec))[1]
-    return _adopt(exported, Convention.of_call(signature, named_leaves(signature, args, kwargs), results), {})
+    convention = Convention.of_call(signature, named_leaves(signature, args, kwargs), results)
+    captured = _adopt(exported, convention, {}, from_module(exported.graph_module))
+    return dataclasses.replace(captured, sizes=size_rules(exported, captured.graph, convention.tensors))
 
 
 def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -100,13 +150,18 @@ def _is_literal(node: fx.Node) -> bool:
     return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
 
 
-def _adopt(exported: torch.export.ExportedProgram, convention: Convention, known: Mapping[str, Any]) -> Captured:
+def _adopt(
+    exported: torch.export.ExportedProgram,
+    convention: Convention,
+    known: Mapping[str, Any],
+    original: fx.Graph,
+    autocast: torch.dtype | None = None,
+) -> Captured:
     """Put the call's tensors first, make literals constants, and drop the weights that nothing reads."""
     # torch.export passes some weights on as they are, and others as their `.data`.
     names: dict[object, str] = {_memory(t): name for name, t in known.items() if t.layout is torch.strided}
     names |= {id(tensor): name for name, tensor in known.items()}
     stored = {**exported.constants, **exported.state_dict}
-    original = from_module(exported.graph_module)
     specs = dict(zip(placeholders(original), exported.graph_signature.input_specs, strict=True))
     builder = GraphBuilder()
     values: dict[fx.Node, Any] = {}
@@ -140,5 +195,6 @@ def _adopt(exported: torch.export.ExportedProgram, convention: Convention, known
             builder.add("call_function", torch.ops.aten.copy_.default, (target, value), val=target.meta["val"])  # type: ignore[union-attr]
         elif not isinstance(result.arg, ConstantArgument):
             results.append(value)
-    graph, written = functionalize(builder.finish(results))
-    return Captured(graph, convention, weights, written, exported.graph_module)
+    plain = with_counted_loops(without_modes(builder.finish(results), autocast))
+    graph, written = functionalize(plain)
+    return Captured(graph, convention, weights, written, exported.graph_module, works_in_place=has_mutation(plain))

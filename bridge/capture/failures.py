@@ -36,6 +36,16 @@ def _culprit(chain: list[BaseException]) -> SourceLine | None:
     return next(filter(None, map(raising_line, reversed(chain))), None)
 
 
+class MutatingRegionError(BridgeError):
+    """`torch.cond` or `torch.while_loop` changes a tensor in place, which PyTorch allows only without gradients."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "a region of torch.cond or its kin changes a tensor from outside it in place",
+            fix="use bridge.cond or bridge.while_loop, run under torch.no_grad(), or change a .clone()",
+        )
+
+
 def _explain(error: Exception) -> BridgeError:
     chain = _chain(error)
     text = "\n".join(map(str, chain))
@@ -56,6 +66,15 @@ def _explain(error: Exception) -> BridgeError:
     ):
         cause = "Python needs a tensor's value here, as an `if` does, but that is known only at run time"
         return BridgeError(cause, fix=_BRANCH_FIX)
+    if "input mutation during higher order op" in text:
+        return MutatingRegionError()
+    if "wrap unbacked SymInt" in text:
+        cause = "torch.cond and its kin cannot use a number that .item() gave outside them"
+        return BridgeError(cause, fix="call .item() inside the region, or use bridge.cond and bridge.while_loop")
+    if "Constraints violated" in text:
+        reasons = [re.split(r"\. If you|\.? ?For more info", line)[0] for line in re.findall(r"^  - (.*)", text, re.M)]
+        cause = "\n  ".join(["the program does not work for every size in dynamic_shapes:", *dict.fromkeys(reasons)])
+        return BridgeError(cause, fix="narrow the Dim's range, leave that size fixed, or use Dim.AUTO")
     if re.search("alias(ing|es) ", text, re.IGNORECASE) and re.search("cond|while_loop|higher.order", text):
         return BridgeError("a branch or a loop body returns its input, or is given one twice", fix=_ALIASING_FIX)
     root = chain[0] if type(error).__module__ == "builtins" else chain[-1]

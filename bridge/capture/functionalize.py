@@ -9,19 +9,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree, schema, storage_key
-from bridge.capture.graphs import Rewriter, all_nodes, example, placeholders, subgraph
+from bridge.capture import running_statistics
+from bridge.capture.graphs import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders, subgraph
 from bridge.capture.tracing import call_traced
 from bridge.errors import BridgeError
 from bridge.ops.definition import bind, unbind, written_arguments
 
 aten = torch.ops.aten
+_SHARED_IN_REGION = "a branch or a loop body changes a tensor, and also uses another view of it made outside"
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 
 
@@ -44,7 +46,12 @@ class WithoutMutation:
 
 
 def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
+    op = node.target
+    return isinstance(op, OpOverload) and (schema(op).is_mutable or running_statistics.updates_statistics(node))
+
+
+def has_mutation(graph: fx.Graph) -> bool:
+    return any(map(_mutates, all_nodes(graph)))
 
 
 @functools.cache
@@ -159,8 +166,12 @@ class _Functionalizer(Rewriter):
         return call_traced(self, update, parent, value, args[1:], kwargs)
 
     def rewrite(self, node: fx.Node) -> Any:
-        if (inner := subgraph(node)) is not None:
-            return self.copy(node, self.read, attribute=_functionalize_region(inner))
+        if node.target is torch.ops.higher_order.cond:
+            return self._branches(node)
+        if node.target is torch.ops.higher_order.while_loop:
+            return self._loop(node)
+        if running_statistics.updates_statistics(node):
+            return self._norm_in_training(node)
         if _mutates(node):
             return self._mutating_custom_op(node) if is_custom(node.target) else self._in_place_op(node)
         result = super().rewrite(node)
@@ -170,6 +181,62 @@ class _Functionalizer(Rewriter):
             parent = next((source for source in call.all_input_nodes if _shares_memory(example(source), value)), None)
             if parent is not None:
                 self._note_view(node, _View(parent, call, call.target, item))  # type: ignore[arg-type]
+        return result
+
+    def _require_apart(self, changed: Sequence[fx.Node], operands: Sequence[Any], culprit: str) -> None:
+        bases = [self.bases.get(operand, operand) for operand in operands if isinstance(operand, fx.Node)]
+        if any(bases.count(self.bases.get(target, target)) > 1 for target in changed):
+            raise BridgeError(culprit, fix="use a .clone() for one of them").at(self.origin.get("line"))
+
+    def _region_call(self, node: fx.Node, arguments: Any, regions: Sequence[fx.Graph], changed: Sequence[Any]) -> Any:
+        """Call `regions` in place of the node's own. The new values of `changed` follow the node's results."""
+        for holder, region in zip(filter(subgraph, arguments), regions, strict=True):
+            holder.meta["attribute"] = region
+        own = node.meta.get("val") or []
+        call = self.add("call_function", node.target, arguments, val=[*own, *example(list(changed))])
+        results = self.unpack(call)
+        for target, value in zip(changed, results[len(own) :], strict=True):
+            self._write(target, value)
+        return results[: len(own)]
+
+    def _branches(self, node: fx.Node) -> Any:
+        """What either branch changes becomes a further result of both."""
+        operands: Any = node.args[3]
+        functional = [functionalize(branch) for branch in example(node.args[1:3])]
+        positions = sorted({position for _, changed in functional for position in changed})
+        self._require_apart([operands[k] for k in positions], operands, _SHARED_IN_REGION)
+        regions = [_returning(graph, changed, positions, range(len(operands))) for graph, changed in functional]
+        return self._region_call(node, fx.map_arg(node.args, self.read), regions, [operands[k] for k in positions])
+
+    def _loop(self, node: fx.Node) -> Any:
+        """What the body changes outside itself becomes a further carry. The carry itself is the loop's own copy."""
+        carry, captured = (list(part) for part in node.args[2:4])  # type: ignore[arg-type]
+        (test, changed_by_test), (body, changed) = map(functionalize, example(node.args[:2]))
+        if changed_by_test:
+            cause = "a loop's test changes a tensor in place"
+            raise BridgeError(cause, fix="make the change in the loop's body").at(node.meta["line"])
+        inputs: list[Any] = [*carry, *captured]
+        moved = [position for position in changed if position >= len(carry)]
+        self._require_apart([inputs[k] for k in moved], captured, _SHARED_IN_REGION)
+        order = [*range(len(carry)), *moved, *(k for k in range(len(carry), len(inputs)) if k not in moved)]
+        values = tuple(fx.map_arg([inputs[k] for k in order], self.read))
+        split = len(carry) + len(moved)
+        arguments = (*fx.map_arg(node.args[:2], self.read), values[:split], values[split:])
+        regions = [_returning(test, [], [], order), _returning(body, changed, moved, order)]
+        return self._region_call(node, arguments, regions, [inputs[k] for k in moved])
+
+    def _norm_in_training(self, node: fx.Node) -> Any:
+        op: Any = node.target
+        given = bind(op, node.args, node.kwargs)
+        arguments: Any = fx.map_arg(given, self.read)
+        args, kwargs = unbind(op, {**arguments, **dict.fromkeys(running_statistics.STATISTICS)})
+        result = self.add("call_function", running_statistics.without_statistics(op), args, kwargs, val=example(node))
+        self.origin = {**self.origin, "no_grad": True}
+        for name in running_statistics.STATISTICS:
+            if given[name] is not None:
+                update = functools.partial(running_statistics.updated, op, name)
+                new = call_traced(self, update, arguments[name], arguments["input"], arguments["momentum"])
+                self._write(given[name], new)
         return result
 
     def _in_place_op(self, node: fx.Node) -> Any:
@@ -204,16 +271,13 @@ class _Functionalizer(Rewriter):
         arguments = bind(op, node.args, node.kwargs)
         written = [arguments[name] for name in written_arguments(op)]
         targets = [leaf for leaf in pytree.tree_leaves(written) if leaf is not None]
-        tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, fx.Node)]
-        bases = [self.bases.get(tensor, tensor) for tensor in tensors]
-        if any(bases.count(self.bases.get(target, target)) > 1 for target in targets):
-            cause = f"{op} mutates a tensor that shares memory with another of its arguments"
-            raise BridgeError(cause, fix="pass a .clone() for one of them").at(node.meta["line"])
+        cause = f"{op} mutates a tensor that shares memory with another of its arguments"
+        self._require_apart(targets, pytree.tree_leaves(arguments), cause)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         call = self.add(
             "call_function", WithoutMutation(op), args, kwargs, val=[node.meta.get("val"), example(written)]
         )
-        returned, changed = self._unpack(call, call.meta["val"])
+        returned, changed = self.unpack(call)
         for target, value in zip(
             targets, [leaf for leaf in pytree.tree_leaves(changed) if leaf is not None], strict=True
         ):
@@ -224,16 +288,10 @@ class _Functionalizer(Rewriter):
                 return self.values[target]
         return returned
 
-    def _unpack(self, node: fx.Node, value: Any) -> Any:
-        if not isinstance(value, list | tuple):
-            return None if value is None else node
-        parts = (self.add("call_function", operator.getitem, (node, k), val=part) for k, part in enumerate(value))
-        return [self._unpack(part, part.meta["val"]) for part in parts]
-
 
 def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
     """The graph without mutation, and the positions of the inputs it changed, whose new values follow its outputs."""
-    if not any(map(_mutates, all_nodes(graph))):
+    if not has_mutation(graph):
         return graph, []
     rewriter = _Functionalizer()
     results = rewriter.run(graph)
@@ -241,11 +299,11 @@ def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
     return rewriter.finish([*results, *map(rewriter.read, changed.values())]), list(changed)
 
 
-def _functionalize_region(graph: fx.Graph) -> fx.Graph:
-    functional, changed = functionalize(graph)
-    if changed:
-        raise BridgeError(
-            "a branch or a loop body changes a tensor from outside it in place",
-            fix="change a .clone() and return it",
-        ).at(next(node.meta["line"] for node in all_nodes(graph) if _mutates(node)))
-    return functional
+def _returning(graph: fx.Graph, changed: Sequence[int], wanted: Sequence[int], order: Sequence[int]) -> fx.Graph:
+    """A functional region with its inputs in `order`, returning the final values of `wanted` in place of `changed`."""
+    builder, fakes = GraphBuilder(), example(placeholders(graph))
+    inputs = dict(zip(order, builder.inputs([fakes[position] for position in order]), strict=True))
+    results = builder.inline(graph, [inputs[position] for position in range(len(order))])
+    count = len(outputs(graph)) - len(changed)
+    final = inputs | dict(zip(changed, results[count:], strict=True))
+    return builder.finish([*results[:count], *(final[position] for position in wanted)])

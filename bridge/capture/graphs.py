@@ -1,11 +1,13 @@
 """The FX graphs that this compiler works on, and building one from another.
 
 They need no module: a `get_attr` node holds its tensor or its graph in `meta["attribute"]`. A node's fake value is
-`meta["val"]`, the user's line is `meta["line"]`, and the output is a flat list.
+`meta["val"]`, the user's line is `meta["line"]`, the calls of modules around it are `meta["modules"]`, and the
+output is a flat list.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +20,17 @@ from bridge.adapters.torch import pytree
 from bridge.errors import SourceLine, innermost_user_line
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_KEPT_META = ("val", "attribute", "line", "no_grad")
+_INHERITED_META = ("line", "no_grad", "modules")
+_KEPT_META = ("val", "attribute", *_INHERITED_META)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module. The module itself is known only if this compiler did the export."""
+
+    key: str
+    class_name: str
+    module: torch.nn.Module | None = dataclasses.field(compare=False)
 
 
 def example(value: Any) -> Any:
@@ -50,18 +62,29 @@ def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
 class GraphBuilder:
     """Appends to a new graph. Nodes that have no line of their own get `origin`'s."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Mapping[str, Any] | None = None) -> None:
         self.graph = fx.Graph()
-        self.origin: Mapping[str, Any] = {}
+        self.origin: Mapping[str, Any] = origin or {}
 
     def add(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **meta: Any) -> fx.Node:
         name = target if isinstance(target, str) else None
         node = self.graph.create_node(kind, target, tuple(args), dict(kwargs or {}), name)
         node.meta.update(meta)
-        for key in ("line", "no_grad"):
+        for key in _INHERITED_META:
             if node.meta.get(key) is None:
                 node.meta[key] = self.origin.get(key)
         return node
+
+    def inputs(self, fakes: Sequence[Any]) -> list[fx.Node]:
+        return [self.add("placeholder", f"input_{position}", val=fake) for position, fake in enumerate(fakes)]
+
+    def unpack(self, node: fx.Node) -> Any:
+        """A node for each of a node's results, nested as they are."""
+        value = node.meta["val"]
+        if not isinstance(value, list | tuple):
+            return None if value is None else node
+        parts = [self.add("call_function", operator.getitem, (node, k), val=part) for k, part in enumerate(value)]
+        return [self.unpack(part) for part in parts]
 
     def copy(self, node: fx.Node, read: Callable[[fx.Node], Any], **meta: Any) -> fx.Node:
         kept = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
@@ -109,15 +132,17 @@ def _line_of(node: fx.Node) -> SourceLine | None:
 
 
 class _Adopter(Rewriter):
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, children: Mapping[str, torch.nn.Module]) -> None:
         super().__init__()
         self.module = module
+        self.children = children
         self.line: SourceLine | None = None
 
     def rewrite(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(self.module)
-            return self.copy(node, self.read, attribute=from_module(held) if isinstance(held, fx.GraphModule) else held)
+            held = from_module(held, self.children) if isinstance(held, fx.GraphModule) else held
+            return self.copy(node, self.read, attribute=held)
         # Arithmetic on sizes has no line; it belongs with the node before.
         self.line = _line_of(node) or self.line
         if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
@@ -127,10 +152,12 @@ class _Adopter(Rewriter):
             results = self.inline(body.meta["attribute"], inputs)
             self.graph.erase_node(body)
             return results
-        return self.copy(node, self.read, line=self.line)
+        stack = node.meta.get("nn_module_stack") or {}
+        calls = tuple(ModuleCall(key, str(kind), self.children.get(path)) for key, (path, kind) in stack.items())
+        return self.copy(node, self.read, line=self.line, modules=calls or None)
 
 
-def from_module(module: fx.GraphModule) -> fx.Graph:
-    """One of PyTorch's graphs in this form."""
-    adopter = _Adopter(module)
+def from_module(module: fx.GraphModule, children: Mapping[str, torch.nn.Module] | None = None) -> fx.Graph:
+    """One of PyTorch's graphs in this form. `children` has the modules that were traced, by their paths."""
+    adopter = _Adopter(module, children or {})
     return adopter.finish(adopter.run(module.graph))

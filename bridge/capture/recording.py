@@ -11,7 +11,7 @@ import torch
 import torch.fx.traceback
 from torch.overrides import TorchFunctionMode
 
-from bridge.adapters.torch import as_overload, has_fake_kernel, is_custom
+from bridge.adapters.torch import FakeTensor, HigherOrderOperator, as_overload, has_fake_kernel, is_custom, pytree
 from bridge.errors import BridgeError, user_line
 
 _state = threading.local()
@@ -63,6 +63,19 @@ class _RunTimeIndexing(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _ScanningConstants(TorchFunctionMode):
+    """PyTorch's tracer for `scan` fails on a real tensor in the closure, but takes a traced view of it."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        # Any region that Dynamo has traced may hold a scan.
+        is_region = not torch.compiler.is_dynamo_compiling() and isinstance(func, HigherOrderOperator)
+        if is_region and any(isinstance(argument, torch.fx.GraphModule) for argument in args):
+            args = pytree.tree_map_only(torch.Tensor, lambda x: x if isinstance(x, FakeTensor) else x.view_as(x), args)
+        return func(*args, **(kwargs or {}))
+
+
 class _Locating(TorchFunctionMode):
     """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly."""
 
@@ -98,7 +111,7 @@ def recording() -> Iterator[None]:
     """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again."""
     _state.depth = getattr(_state, "depth", 0) + 1
     try:
-        with torch.fx.traceback.preserve_node_meta(), _RunTimeIndexing(), _Locating():
+        with torch.fx.traceback.preserve_node_meta(), _RunTimeIndexing(), _ScanningConstants(), _Locating():
             yield
     finally:
         _state.depth -= 1

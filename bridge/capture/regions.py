@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from bridge.adapters.torch import (
     HigherOrderOperator,
     TorchDispatchMode,
+    below_autograd,
+    forget_constant,
     is_traced_or_real,
     off_the_record,
     pytree,
@@ -23,6 +25,7 @@ from bridge.adapters.torch import (
     unknown_like,
 )
 from bridge.capture.recording import recording
+from bridge.capture.state import refusing_assignments
 
 Tensors = tuple[torch.Tensor, ...]
 Region = Callable[..., Any]
@@ -46,6 +49,7 @@ class _FreeValues(TorchFunctionMode):
     def note_used(self, values: object) -> None:
         for leaf in pytree.tree_leaves(values):
             if isinstance(leaf, torch.Tensor) and id(leaf) not in self.made:
+                forget_constant(leaf)
                 self.tensors[id(leaf)] = leaf
             elif isinstance(leaf, SYMBOLIC):
                 self.symbols |= leaf.node.expr.free_symbols
@@ -99,12 +103,14 @@ def _free_values(regions: Sequence[Region], arguments: Tensors) -> tuple[Any, ..
         with off_the_record():
             stand_ins = tuple(map(unknown_like, arguments))
             free.note_made(stand_ins)
-            with free, _SeeingTorchRegions(free):
+            with refusing_assignments(), free, _SeeingTorchRegions(free):
                 _rehearse(regions, stand_ins, free)
     finally:
         _rehearsal.free = None
     # Dynamo, tracing a nested torch.cond, has fake tensors of its own.
-    tensors = filter(is_traced_or_real, free.tensors.values())
+    tensors = list(filter(is_traced_or_real, free.tensors.values()))
+    for tensor in tensors:
+        forget_constant(tensor)
     return (*tensors, *(known[symbol] for symbol in sorted(free.symbols & known.keys(), key=str)))
 
 
@@ -114,10 +120,17 @@ def _within_rehearsal(regions: Sequence[Region], arguments: Tensors) -> Tensors 
     return None if free is None else tuple(map(unknown_like, _rehearse(regions, arguments, free)))
 
 
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch wants both branches, and each trip, to agree on strides and offsets."""
+    offset = tensor.storage_offset()
+    is_plain = isinstance(offset, int) and offset == 0 and tensor.is_contiguous()
+    return tensor if is_plain else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _traced(region: Region, count: int) -> Region:
     def run(*values: Any) -> Any:
         with recording():
-            return region(*values[:count])
+            return pytree.tree_map_only(torch.Tensor, _plain, region(*values[:count]))
 
     return run
 
@@ -128,11 +141,14 @@ def capture_cond(predicate: torch.Tensor, branches: tuple[Region, Region]) -> Te
     if (rehearsed := _within_rehearsal(branches, ())) is not None:
         return rehearsed
     free = _free_values(branches, ())
-    return tuple(torch.ops.higher_order.cond(predicate, _traced(branches[0], 0), _traced(branches[1], 0), free))
+    with below_autograd():
+        return tuple(torch.ops.higher_order.cond(predicate, _traced(branches[0], 0), _traced(branches[1], 0), free))
 
 
 def capture_while(test: Region, body: Region, carry: Tensors) -> Tensors:
     if (rehearsed := _within_rehearsal([test, body], carry)) is not None:
         return rehearsed
+    carry = tuple(map(_plain, carry))
     free, count = _free_values([test, body], carry), len(carry)
-    return tuple(torch.ops.higher_order.while_loop(_traced(test, count), _traced(body, count), carry, free))
+    with below_autograd():
+        return tuple(torch.ops.higher_order.while_loop(_traced(test, count), _traced(body, count), carry, free))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import os
 import re
 import sys
 from pathlib import Path
@@ -14,8 +16,8 @@ import torch
 from bridge.adapters.torch import pytree
 from bridge.api import exported as api
 from bridge.api.options import dumping_into, is_native
-from bridge.cli.inputs import read_input
-from bridge.cli.programs import find_program, import_code, read_text
+from bridge.cli.inputs import dynamic_dims, named_sizes, read_input
+from bridge.cli.programs import find_program, import_code, read_archive, read_text
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
 from bridge.ir.dtypes import describe, to_numpy
@@ -45,23 +47,32 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[api.Exported,
         "optimize": not arguments.no_optimize,
         "allow_custom_calls": arguments.allow_custom_calls,
         "dump_dir": arguments.dump_dir,
+        "keep_whole": [name.strip() for name in arguments.keep_whole.split(",") if name.strip()],
     }
+    read = functools.partial(read_input, filled=filled, named=named_sizes(arguments.inputs))
     if arguments.program.lower().endswith(".mlir") or arguments.program == "-":
+        if options["keep_whole"]:
+            raise BridgeError("IR has no ATen ops or modules left to keep whole", fix="export the Python program")
         program: Any = api.parse(read_text(arguments.program), file=arguments.program, **options)
+    elif arguments.program.lower().endswith(".pt2"):
+        program = read_archive(arguments.program)
     else:
         program = find_program(arguments.program)
     if isinstance(program, torch.export.ExportedProgram):
-        program = api.export(program, **options)
+        examples, program = program.example_inputs, api.export(program, **options)
+        if examples is not None and not arguments.inputs:
+            return program, [leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)]
     if not isinstance(program, api.Exported):
-        inputs = [read_input(text, filled=filled) for text in arguments.inputs]
-        return api.export(program, inputs, **options), inputs
+        inputs = [read(text) for text in arguments.inputs]
+        dynamic = [dynamic_dims(text) for text in arguments.inputs]
+        return api.export(program, inputs, dynamic_shapes=dynamic, **options), inputs
     wanted = program.parameters[: len(program.convention.tensors)]
     if len(arguments.inputs) != len(wanted) and (filled or arguments.inputs):
         listed = ", ".join(f"{p.name}: {describe(p.shape, p.dtype)}" for p in wanted) or "nothing"
         raise BridgeError(
             f"the program takes {listed}", fix=f"give {len(wanted)} after --input, not {len(arguments.inputs)}"
         )
-    inputs = [read_input(text, p.dtype, filled=filled) for text, p in zip(arguments.inputs, wanted, strict=False)]
+    inputs = [read(text, p.dtype) for text, p in zip(arguments.inputs, wanted, strict=False)]
     for parameter, tensor in zip(wanted, inputs, strict=False):
         parameter.check(tensor)
     return program, inputs
@@ -76,7 +87,15 @@ def _write(text: str, path: str | None) -> None:
 
 def export(arguments: argparse.Namespace) -> None:
     program, _ = _load(arguments, filled=False)
-    _write(program.mlir(arguments.stage, locations=arguments.locations, elide=arguments.elide), arguments.output)
+    printing = {"locations": arguments.locations, "elide": arguments.elide}
+    if arguments.output not in (None, "-"):
+        is_device = os.path.exists(arguments.output) and not os.path.isfile(arguments.output)
+        place = arguments.weights or ("arguments" if is_device else "file")
+        program.write_mlir(arguments.output, arguments.stage, weights=place, **printing)
+    elif arguments.weights == "file":
+        raise BridgeError("the weights' file goes beside the IR's, which has no name", fix="add -o FILE.mlir")
+    else:
+        sys.stdout.write(program.mlir(arguments.stage, inline_weights=arguments.weights == "inline", **printing))
 
 
 def _formatted(result: Any) -> str:
@@ -93,6 +112,8 @@ def run(arguments: argparse.Namespace) -> None:
         torch.manual_seed(arguments.seed % 2**64)
     program, inputs = _load(arguments, filled=True)
     compiled = program.compile(arguments.target)
+    if arguments.seed is not None:  # Again, so that the draws do not depend on what loading drew.
+        torch.manual_seed(arguments.seed % 2**64)
     with torch.no_grad():
         results = compiled.run([*inputs, *program.weights.values()])
     for path, result in pytree.tree_flatten_with_path(results)[0]:

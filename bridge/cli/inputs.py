@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,19 @@ from bridge.ir.dtypes import DTYPES, short_name
 from bridge.runtime.memory import require_memory
 
 _DTYPES = {name: dtype for dtype in DTYPES for name in (short_name(dtype), str(dtype).removeprefix("torch."))}
-_TYPE = re.compile(r"\s*([A-Za-z]\w*)\s*\[([^\]]*)\]\s*")
+_DTYPES |= {
+    "i1": torch.bool,
+    "float": torch.float32,
+    "double": torch.float64,
+    "half": torch.float16,
+    "long": torch.int64,
+}
+_DTYPES |= {f"ui{bits}": _DTYPES[f"u{bits}"] for bits in (8, 16, 32, 64)}
+_DTYPES |= {"complex<f32>": torch.complex64, "complex<f64>": torch.complex128}
+_BRACKETED = re.compile(r"(?:torch\.)?([A-Za-z]\w*)\s*[\[(]([^\])]*)[\])]")
+_MLIR_STYLE = re.compile(r"((?:(?:\d+|\?)\s*[x×]\s*)*)([A-Za-z]\w*|complex<f\d+>)")
+_SIZE = re.compile(r"(?P<fixed>[0-9]+)|(?P<name>[A-Za-z_][A-Za-z0-9_]*|\?)(?:\s*=\s*(?P<example>[0-9]+))?")
+_EXAMPLE_SIZE = 4
 _WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 _FORMS = "write a type such as f32[4,8], a value such as 0.3, 0.3:f64 or [1,2], or a .npy file"
 
@@ -27,11 +40,38 @@ def _dtype(name: str) -> torch.dtype:
     return found
 
 
-def _of_type(text: str, name: str, sizes: str, *, filled: bool) -> torch.Tensor:
-    parts = [part.strip() for part in sizes.split(",")] if sizes.strip() else []
-    if not all(part.isdecimal() for part in parts):
-        raise BridgeError(f"the sizes in {text} are not whole numbers", fix="write them as in f32[4,8]")
-    shape, dtype = [int(part) for part in parts], _dtype(name)
+def _split_type(text: str) -> tuple[str, list[re.Match[str]]] | None:
+    """The dtype's name and the sizes, if `text` is a type."""
+    text = text.strip()
+    text = text[7:-1] if text.startswith("tensor<") and text.endswith(">") else text
+    if found := _BRACKETED.fullmatch(text):
+        name, parts = found[1], found[2].strip().removesuffix(",").split(",") if found[2].strip() else []
+    elif (
+        (found := _MLIR_STYLE.fullmatch(text)) and found[2].lower() not in _WORDS and (found[1] or found[2] in _DTYPES)
+    ):
+        name, parts = found[2], re.split("[x×]", found[1])[:-1]
+    else:
+        return None
+    sizes = [size for part in parts if (size := _SIZE.fullmatch(part.strip()))]
+    if len(sizes) != len(parts):
+        raise BridgeError(f"the sizes in {text} are not whole numbers or names", fix="write them as in f32[batch,8]")
+    return name, sizes
+
+
+def dynamic_dims(text: str) -> dict[int, Any]:
+    """The entry of `dynamic_shapes` for one input."""
+    _, sizes = _split_type(text) or ("", [])
+    named = {dim: size["name"] for dim, size in enumerate(sizes) if size["name"]}
+    return {dim: torch.export.Dim.DYNAMIC if name == "?" else name for dim, name in named.items()}
+
+
+def named_sizes(texts: Sequence[str]) -> dict[str, int]:
+    """The sizes that some input gives a value, as in f32[batch=3,8]."""
+    sizes = (size for text in texts for size in (_split_type(text) or ("", []))[1])
+    return {size["name"]: int(size["example"]) for size in sizes if size["example"] and size["name"] != "?"}
+
+
+def _of_type(text: str, shape: Sequence[int], dtype: torch.dtype, *, filled: bool = True) -> torch.Tensor:
     require_memory(math.prod(max(size, 1) for size in shape) * dtype.itemsize, f"the input {text}", "make it smaller")
     if not filled:
         return torch.empty(shape, dtype=dtype)
@@ -77,10 +117,13 @@ def _literal(text: str, expected: torch.dtype | None) -> torch.Tensor:
     return tensor
 
 
-def read_input(text: str, expected: torch.dtype | None = None, *, filled: bool = True) -> torch.Tensor:
+def read_input(
+    text: str, expected: torch.dtype | None = None, *, filled: bool = True, named: Mapping[str, int] | None = None
+) -> torch.Tensor:
     """The tensor that `text` means. A value takes the `expected` dtype, and a type is `filled` at random."""
     if text.lower().endswith(".npy"):
         return _from_file(text)
-    if match := _TYPE.fullmatch(text):
-        return _of_type(text, match[1], match[2], filled=filled)
+    if kind := _split_type(text):
+        shape = [int(n["fixed"] or n["example"] or (named or {}).get(n["name"], _EXAMPLE_SIZE)) for n in kind[1]]
+        return _of_type(text, shape, _dtype(kind[0]), filled=filled)
     return _literal(text, expected)

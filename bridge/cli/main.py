@@ -12,11 +12,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import bridge
 from bridge.errors import BridgeError, BridgeWarning, is_user_file
 
-_PROGRAM = "file.py:name, package.module:name or a .mlir file"
+_PROGRAM = "file.py:name, package.module:name, a .pt2 archive or a .mlir file"
 _STAGES = "fx, hybrid (the default), optimized, runtime, kernels or stablehlo"
-_INPUTS = "one for each argument: a type such as f32[4,8], a value such as 0.3, 0.3:f64 or [1,2], or a .npy file"
+_INPUTS = "for each argument: a type (f32[4,8], f32[batch,8]), a value (0.3, 0.3:f64, [1,2]) or a .npy file"
 
 
 def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
@@ -38,6 +39,9 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
 def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", metavar="PROGRAM", help=_PROGRAM)
     parser.add_argument("--input", dest="inputs", metavar="X", action="extend", nargs="+", default=[], help=_INPUTS)
+    parser.add_argument(
+        "--keep-whole", metavar="A,B", default="", help="ATen ops and module classes to keep as composites"
+    )
     parser.add_argument("--no-optimize", action="store_true", help="skip the dialects' optimizations")
     parser.add_argument("--allow-custom-calls", action="store_true", help="let StableHLO alone call back to PyTorch")
 
@@ -62,6 +66,11 @@ def build_parser() -> argparse.ArgumentParser:
     export = _add_command(commands, "export", "print a program at one stage of the compiler")
     _add_program(export)
     export.add_argument("--stage", default="hybrid", help=_STAGES)
+    export.add_argument(
+        "--weights",
+        choices=("file", "inline", "arguments"),
+        help="put the weights in a safetensors file beside the output (the default with -o), in the IR, or nowhere",
+    )
     _add_passes(export)
     _add_printing(export)
 
@@ -91,6 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", BridgeWarning)
             warnings.showwarning = _show_warning
         try:
+            _ = bridge.export  # Loads the compiler in the one order that has no cycle.
             getattr(importlib.import_module("bridge.cli.commands"), arguments.command)(arguments)
             sys.stdout.flush()
         except BridgeError as error:

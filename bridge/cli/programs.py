@@ -6,9 +6,13 @@ import codecs
 import contextlib
 import importlib
 import importlib.util
+import logging
 import operator
+import re
 import sys
 import types
+import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +22,7 @@ import torch
 from bridge.api.compiled import CompiledFunction, CompiledModule
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
 
-_FORMS = "name a program as file.py:name, package.module:name or file.mlir"
+_FORMS = "name a program as file.py:name, package.module:name, file.pt2 or file.mlir"
 
 
 def read_text(path: str) -> str:
@@ -33,6 +37,44 @@ def read_text(path: str) -> str:
     if not text.strip():
         raise BridgeError(f"{path} is empty", fix="give the text that `hlo-bridge export` prints")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextlib.contextmanager
+def _collecting_logs() -> Iterator[list[str]]:
+    messages: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        messages.append(logging.Formatter().format(record))
+        return False
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(collect)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield messages
+    finally:
+        logger.removeFilter(collect)
+
+
+def read_archive(path: str) -> torch.export.ExportedProgram:
+    fix = "write it with torch.export.save"
+    try:
+        with open(path, "rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise BridgeError(f"{path} is truncated or not a .pt2 archive", fix=fix)
+            file.seek(0)
+            with _collecting_logs() as logged:
+                try:
+                    return torch.export.load(file)
+                except Exception as error:
+                    # PyTorch logs the first failure, tries an older format and raises only that one's.
+                    reasons = "\n".join([*logged, str(error)])
+            if unknown := re.search(r"failed to resolve (?:torch\.ops\.)?([\w.]*\w)", reasons):
+                cause = f"{path} uses the op {unknown[1]}, which is not registered"
+                raise BridgeError(cause, fix="import the code that defines it with --import FILE")
+            raise BridgeError(f"{path} is damaged, or holds no exported program that this PyTorch can read", fix=fix)
+    except OSError as error:
+        raise BridgeError(f"cannot read {path}: {error.strerror}", fix="check the path") from None
 
 
 @contextlib.contextmanager

@@ -64,4 +64,6 @@ def diagnostic_error(error: ir.MLIRError, heading: str, fix: str | None = None) 
     first = next(iter(error.error_diagnostics), None)
     if first is None:
         return BridgeError(f"{heading}: {error.message}", fix=fix)
-    return BridgeError(f"{heading}: {first.message}", fix=fix, where=source_line(first.location))
+    return BridgeError(
+        f"{heading}: {first.message}", fix=fix, where=source_line(ir.Location.from_attr(first.location.attr))
+    )

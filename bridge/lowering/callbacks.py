@@ -13,9 +13,10 @@ from bridge.adapters.torch import pytree
 from bridge.errors import BridgeError, SourceLine
 from bridge.ir.context import before, source_line
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import replace, walk
+from bridge.ir.walk import walk
 from bridge.ops.definition import OpDefinition
 from bridge.ops.effects import CHECK, DRAW
+from bridge.ops.lists import replace_results, result_types
 from bridge.ops.opaque import opaque_kind
 from bridge.ops.registry import definition_named
 
@@ -64,7 +65,7 @@ def _call_back(op: ir.Operation, definition: OpDefinition) -> list[hlo.Tensor]:
     digest = hashlib.sha256(repr((op.name, site.arguments, site.where)).encode()).hexdigest()[:16]
     call_sites[digest] = site
     config = {"op": op.name, "site": digest}
-    return hlo.custom_call(TARGET, op.results.types, operands, config=config, has_side_effect=True)
+    return hlo.custom_call(TARGET, result_types(op), operands, config=config, has_side_effect=True)
 
 
 @register_pass("call-back")
@@ -75,4 +76,4 @@ def call_back(module: ir.Operation) -> None:
         if definition is not None and op.name not in (CHECK, DRAW):
             with before(op):
                 results = _call_back(op, definition)
-            replace(op, [result.value for result in results])
+            replace_results(op, results)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_mlir import ir
 
 from bridge import hlo, kernels
-from bridge.adapters.torch import pytree
+from bridge.adapters.torch import FakeTensor, pytree
 from bridge.capture.decompose import decompose
 from bridge.capture.failures import explaining_failures
 from bridge.capture.functionalize import functionalize
@@ -17,21 +18,47 @@ from bridge.capture.tracing import trace
 from bridge.errors import BridgeError, raising_line, summary
 from bridge.ir.context import before
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import replace, walk
+from bridge.ir.walk import walk
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.implementations import Implementation, Route, implementation_of
 from bridge.lowering.importer import as_ir_value, check_results, import_graph
+from bridge.lowering.sizes import Sizes
 from bridge.lowering.table import rules
 from bridge.ops.definition import OpDefinition, unbind, written_arguments
+from bridge.ops.lists import replace_results, result_types
 from bridge.ops.registry import definition_named, result_specs
-from bridge.ops.verifier import fake_arguments, flat_results
+from bridge.ops.verifier import fake_arguments, flat_results, has_static_types
 
 _DEEPEST = 32
+_FIXED_SIZES = "export this stage with fixed sizes; calling the dynamic program works as it is"
 _kernel_libraries: dict[tuple[object, str], kernels.Library] = {}
 
 
 def _one_or_all(parts: list[Any]) -> Any:
     return parts[0] if len(parts) == 1 else parts
+
+
+@contextlib.contextmanager
+def _fakes(op: ir.Operation, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Fake arguments. Tracing on them may find that two dynamic sizes are equal, and nothing else about them."""
+    mode, fakes = fake_arguments(arguments)
+    yield fakes
+    assert mode.shape_env is not None
+    for condition in (guard.expr for guard in mode.shape_env.guards):
+        if not (condition.is_Equality and all(side.is_Symbol for side in condition.args)):
+            raise BridgeError(f"the rule for {op.name} depends on the value of a dynamic size", fix=_FIXED_SIZES)
+
+
+def _dynamic_specs(definition: OpDefinition, op: ir.Operation) -> list[hlo.Spec]:
+    """The fake kernel says how the sizes of the results follow from those of the operands."""
+    arguments, sizes = definition.read(op), Sizes()
+    with _fakes(op, arguments) as fakes:
+        args, kwargs = unbind(definition.op, fakes)
+        with next(leaf for leaf in pytree.tree_leaves(fakes) if isinstance(leaf, FakeTensor)).fake_mode:
+            results = flat_results(definition.op, fakes, definition.op(*args, **kwargs))
+    for fake, value in zip(pytree.tree_leaves(fakes), pytree.tree_leaves(arguments), strict=True):
+        sizes.learn(fake, value)
+    return sizes.spec(results)
 
 
 def _by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[Any]:
@@ -41,8 +68,8 @@ def _by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Ope
         args, kwargs = unbind(definition.op, fakes)
         return flat_results(definition.op, fakes, function(*args, **kwargs))
 
-    with explaining_failures():
-        traced = trace(run, (), fake_arguments(arguments)[1])
+    with _fakes(op, arguments) as fakes, explaining_failures():
+        traced = trace(run, (), fakes)
     graph, changed = functionalize(traced.graph)
     inputs = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, hlo.Tensor)]
     owners = [name for name, value in arguments.items() for x in pytree.tree_leaves(value) if isinstance(x, hlo.Tensor)]
@@ -55,7 +82,8 @@ def _by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Ope
 
 def _by_builder(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> Any:
     args, kwargs = unbind(definition.op, definition.read(op))
-    return function(_one_or_all(result_specs(op)), *args, **kwargs)
+    specs = result_specs(op) if has_static_types(op) else _dynamic_specs(definition, op)
+    return function(_one_or_all(specs), *args, **kwargs)
 
 
 def _by_jax(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[hlo.Tensor]:
@@ -93,7 +121,7 @@ def _by_kernel(function: Callable[..., Any], definition: OpDefinition, op: ir.Op
         library = kernels.Library(name, {"run": kernel})
         library.generate()
         _kernel_libraries[key] = library
-    return hlo.custom_call(_kernel_libraries[key].target("run"), op.results.types, operands, has_side_effect=not specs)
+    return hlo.custom_call(_kernel_libraries[key].target("run"), result_types(op), operands, has_side_effect=not specs)
 
 
 _ROUTES = {Route.TORCH: _by_torch, Route.BUILDER: _by_builder, Route.JAX: _by_jax, Route.KERNEL: _by_kernel}
@@ -102,7 +130,10 @@ _ROUTES = {Route.TORCH: _by_torch, Route.BUILDER: _by_builder, Route.JAX: _by_ja
 def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implementation) -> None:
     source = f"the {implementation.route.value} rule for {definition.op}"
     with before(op):
-        specs = result_specs(op)
+        is_static = has_static_types(op)
+        if not is_static and implementation.route in (Route.JAX, Route.KERNEL):
+            raise BridgeError(f"{source} needs fixed sizes", fix=_FIXED_SIZES)
+        specs = result_specs(op) if is_static else result_types(op)
         try:
             results = _ROUTES[implementation.route](implementation.function, definition, op)
         except BridgeError:
@@ -110,7 +141,7 @@ def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implemen
         except Exception as error:
             raise BridgeError(f"{source} raised {summary(error)}", where=raising_line(error)) from error
         check_results(source, specs, results)
-    replace(op, [result.value for result in pytree.tree_leaves(results) if result is not None])
+    replace_results(op, [result for result in pytree.tree_leaves(results) if result is not None])
 
 
 def _expand_all(module: ir.Operation, *, native: bool) -> None:

@@ -18,7 +18,15 @@ from bridge.lowering.signature import SEED, STATUS
 from bridge.ops.effects import CHECK, DRAW, STRIDE, mix
 from bridge.ops.registry import arguments_of
 
+COMPOSITE = "stablehlo.composite"
 State = dict[str, hlo.Tensor]
+
+
+def _decomposition(composite: ir.Operation) -> ir.Operation:
+    module = composite
+    while module.parent is not None:
+        module = module.parent.operation
+    return ir.SymbolTable(module)[composite.attributes["decomposition"].value].operation
 
 
 def _effect(op: ir.Operation) -> str | None:
@@ -28,7 +36,10 @@ def _effect(op: ir.Operation) -> str | None:
 
 
 def _effects_within(op: ir.Operation) -> list[str]:
-    return sorted(filter(None, set(map(_effect, walk(op)))))
+    """The effects of `op`, of the ops in its regions and of the decompositions of composites among them."""
+    ops = [*walk(op), op]
+    kept = [effect for inner in ops if inner.name == COMPOSITE for effect in _effects_within(_decomposition(inner))]
+    return sorted(filter(None, {*map(_effect, ops), *kept}))
 
 
 def _is_clear(status: hlo.Tensor) -> hlo.Tensor:
@@ -43,7 +54,7 @@ class _Threader:
     def block(self, block: ir.Block, state: State) -> State:
         state = dict(state)
         for op in operations(block):
-            if _effect(op) or len(op.regions):
+            if _effect(op) or len(op.regions) or op.name == COMPOSITE:
                 with before(op):
                     results = self._op(op, state)
                 if results is not None:
@@ -73,6 +84,8 @@ class _Threader:
             return self._loop(op, state, sorted({*effects, *([STATUS] if self.can_fail else [])}))
         if op.name in ("stablehlo.if", "stablehlo.case"):
             return self._branches(op, state, effects)
+        if op.name == COMPOSITE and effects:
+            return self._composite(op, state, effects)
         if effects:
             raise BridgeError(f"{op.name} holds a check, a draw or a call back", fix="move that out of its region")
         return None
@@ -107,6 +120,18 @@ class _Threader:
         twin = self._extended(op, [], state, effects)
         for block in blocks(twin):
             self.returning_state(block, state, effects)
+        return self._finish(twin, state, effects)
+
+    def _composite(self, op: ir.Operation, state: State, effects: list[str]) -> list[ir.Value]:
+        """The seed and the status become its last operands and results."""
+        function = _decomposition(op)
+        block = signature.body(function)
+        inside = {e: hlo.Tensor(block.add_argument(state[e].type, op.location)) for e in effects}
+        dataclasses.replace(self, can_fail=STATUS in effects).returning_state(block, inside, effects)
+        signature.declare(function, [], [])
+        twin = self._extended(op, [state[effect] for effect in effects], state, effects)
+        for name in op.attributes:
+            twin.attributes[name] = op.attributes[name]
         return self._finish(twin, state, effects)
 
     def _loop(self, op: ir.Operation, state: State, effects: list[str]) -> list[ir.Value]:
@@ -164,11 +189,12 @@ def thread_effects(module: ir.Operation) -> None:
     effects = _effects_within(module)
     if not effects:
         return
-    if any(op != main and _effects_within(op) for op in operations(module.regions[0].blocks[0])):
+    reached = [main, *(_decomposition(op) for op in walk(module) if op.name == COMPOSITE)]
+    if any(reached.count(op) != 1 and _effects_within(op) for op in operations(module.regions[0].blocks[0])):
         raise BridgeError("only main may hold checks, draws and calls back", fix="inline the other functions")
-    for op in walk(main):
+    for op in walk(module):
         if op.name == "stablehlo.while" and any(
-            _effect(inner) or _effects_within(inner) for inner in operations(op.regions[0].blocks[0])
+            _effects_within(inner) for inner in operations(op.regions[0].blocks[0])
         ):
             _move_test_into_body(op)
     block, (arguments, results) = signature.body(main), signature.roles(main)

@@ -18,12 +18,14 @@ from bridge.capture.decompose import decompose
 from bridge.capture.exporting import Captured
 from bridge.capture.functionalize import WithoutMutation
 from bridge.capture.graphs import example, outputs, placeholders
-from bridge.errors import BridgeError
+from bridge.capture.outlining import outline
+from bridge.errors import BridgeError, summary
 from bridge.ir.context import located, location
 from bridge.lowering import signature
-from bridge.lowering.sizes import Sizes, known_number
+from bridge.lowering.sizes import Sizes, known_number, require_known_shapes
 from bridge.lowering.table import rules
 from bridge.ops.definition import bind, unbind
+from bridge.ops.lists import result_values
 from bridge.ops.opaque import Opaque, wrap
 from bridge.ops.registry import build_op, definition_of
 from bridge.ops.verifier import number_dtype
@@ -62,7 +64,7 @@ def _custom_op(target: OpOverload | WithoutMutation, out: Any, args: Any, kwargs
     definition = definition_of(op)
     specs, nesting = pytree.tree_flatten(out)
     types = [definition.result_type(k, spec) for k, spec in enumerate(filter(None, specs))]
-    results = map(wrap, definition.build(bind(op, args, kwargs), types).results)
+    results = map(wrap, result_values(definition.build(bind(op, args, kwargs), types)))
     return pytree.tree_unflatten([spec and next(results) for spec in specs], nesting)
 
 
@@ -77,7 +79,7 @@ def _opaque_operand(target: Any, opaque: Opaque) -> Opaque:
 
 def check_results(source: str, specs: Any, results: Any) -> None:
     """Whoever wrote a rule, its results must have the types that capture promised."""
-    wanted = [spec.type for spec in pytree.tree_leaves(specs) if spec is not None]
+    wanted = [getattr(spec, "type", spec) for spec in pytree.tree_leaves(specs) if spec is not None]
     given = [getattr(result, "type", result) for result in pytree.tree_leaves(results) if result is not None]
     if wanted != given:
         listed = [", ".join(map(str, types)) or "nothing" for types in (given, wanted)]
@@ -99,7 +101,14 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
             return _opaque_operand(target, leaf)
     out = sizes.spec(fake)
     args, kwargs = unbind(target, bind(target, args, kwargs))
-    result = rules[target](out, *args, **kwargs)
+    try:
+        result = rules[target](out, *args, **kwargs)
+    except (TypeError, ValueError, AttributeError, AssertionError) as error:
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, hlo.Tensor)]
+        if all(x.type.has_static_shape and not isinstance(x, hlo.Scalar) for x in operands):
+            raise
+        cause = f"the rule for {target} needs sizes and numbers that are fixed ({summary(error)})"
+        raise BridgeError(cause, fix="export the program with fixed sizes") from error
     if number_dtype(result) is None:
         check_results(f"the rule for {target}", out, result)
     return result
@@ -131,12 +140,15 @@ def import_graph(graph: fx.Graph, inputs: Sequence[Any], outer: Sizes | None = N
 def _argument_type(fake: Any) -> ir.Type:
     if not isinstance(fake, torch.Tensor):
         raise BridgeError(f"an input is a {type(fake).__name__}", fix="pass it as a tensor")
-    return hlo.tensor_type(fake.shape, fake.dtype)
+    return hlo.tensor_type(
+        [size if known_number(size) is None else known_number(size) for size in fake.shape], fake.dtype
+    )
 
 
-def import_program(captured: Captured) -> ir.Operation:
+def import_program(captured: Captured, keep_whole: Sequence[Any] = ()) -> ir.Operation:
     """The module for a captured program, unverified."""
-    graph = decompose(captured.graph, rules)
+    require_known_shapes(captured.graph)
+    graph = decompose(outline(captured.graph, keep_whole), rules)
     lines = [node.meta["line"] for node in graph.nodes if node.meta.get("line")]
     module = ir.Operation.create("builtin.module", regions=1, ip=False).operation
     types = [_argument_type(node.meta["val"]) for node in placeholders(graph)]
@@ -154,9 +166,16 @@ def import_program(captured: Captured) -> ir.Operation:
                 raise BridgeError(cause, fix="return what you read from it").at(lines[-1])
         func.ReturnOp([result.value for result in results])
     first_written = len(results) - len(captured.written)
+    inputs: list[dict[str, Any]] = [{} for _ in captured.convention.tensors]
+    if captured.sizes is not None:
+        for entry, kind, shape in zip(inputs, types, captured.sizes.shapes, strict=False):
+            entry.update({} if kind.has_static_shape else {signature.SHAPE: signature.strings(shape)})
+        module.attributes[signature.CONDITIONS] = signature.strings(
+            [*captured.sizes.ranges, *captured.sizes.assumptions]
+        )
     signature.declare(
         main.operation,
-        [{}] * len(captured.convention.tensors) + [{signature.WEIGHT: name} for name in captured.weights],
+        inputs + [{signature.WEIGHT: name} for name in captured.weights],
         [{signature.NUMBER: True} if isinstance(result, hlo.Scalar) else {} for result in results[:first_written]]
         + [{signature.WRITES: position} for position in captured.written],
     )

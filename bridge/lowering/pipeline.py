@@ -12,18 +12,19 @@ from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error, source_line
 from bridge.ir.passes import Observer, Pass, run_passes
 from bridge.ir.walk import walk
-from bridge.lowering import control_flow, rules  # noqa: F401  Importing them fills the table.
+from bridge.lowering import composites, control_flow, rules  # noqa: F401  Importing them fills the table.
 from bridge.lowering.callbacks import call_back, callback_sites
 from bridge.lowering.custom_ops import lower_custom_ops, lower_custom_ops_native
 from bridge.lowering.effects import thread_effects
 from bridge.lowering.importer import import_program
+from bridge.lowering.portability import portable_dynamic_ops
 from bridge.lowering.scf_to_stablehlo import scf_to_stablehlo
 from bridge.ops.dialects import dialects_of
 from bridge.ops.linearity import check_consumption
 
 
-def to_hybrid(captured: Captured) -> ir.Operation:
-    module = import_program(captured)
+def to_hybrid(captured: Captured, keep_whole: Sequence[object] = ()) -> ir.Operation:
+    module = import_program(captured, keep_whole)
     try:
         module.verify()
     except ir.MLIRError as error:
@@ -56,7 +57,9 @@ class Pipeline:
         run_passes(module, [*own, call_back], self.observe)
         if not (native or self.allow_custom_calls):
             _refuse_callbacks(module)
-        run_passes(module, ["chlo-legalize-to-stablehlo", scf_to_stablehlo, thread_effects, "cse"], self.observe)
+            _refuse_custom_calls(module)
+        last: list[Pass | str] = ["chlo-legalize-to-stablehlo", portable_dynamic_ops, scf_to_stablehlo, thread_effects]
+        run_passes(module, [*last, "cse"], self.observe)
         _require_stablehlo(module)
         return module
 
@@ -67,6 +70,15 @@ def _refuse_callbacks(module: ir.Operation) -> None:
             f"StableHLO alone cannot run {', '.join(sorted({site.definition.name for site in sites}))}",
             fix="give it a rule with @bridge.register_lowering, use the cpu target, or allow custom calls",
         ).at(sites[0].where)
+
+
+def _refuse_custom_calls(module: ir.Operation) -> None:
+    for op in walk(module):
+        if op.name == "stablehlo.custom_call":
+            raise BridgeError(
+                f"the program needs the custom call {op.attributes['call_target_name'].value}, which is not portable",
+                fix="use the cpu target, or allow custom calls",
+            ).at(source_line(op.location))
 
 
 def _require_stablehlo(module: ir.Operation) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 from torch_mlir import ir
 
 from bridge import hlo
+from bridge.capture.size_rules import SizeRules
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
-from bridge.ir.walk import operand_types, terminator
+from bridge.ir.walk import main_function, operand_types, terminator
 
 WEIGHT = "bridge.weight"  # On an argument: the weight's name.
 SEED = "bridge.seed"  # On an argument: the call's random seed.
@@ -18,6 +19,8 @@ WRITES = "bridge.writes"  # On a result: the position of the argument that it is
 NUMBER = "bridge.number"  # On a result: Python gets it as a number.
 STATUS = "bridge.status"  # On a result: the failed check's number, or 0, and the value that it shows.
 CHECKS = "bridge.checks"  # On the module: each check's message, error and line.
+SHAPE = "bridge.shape"  # On an argument of a dynamic program: an expression for each size.
+CONDITIONS = "bridge.size_conditions"  # On the module: what those sizes must satisfy.
 
 Roles = Sequence[Mapping[str, Any]]
 
@@ -45,6 +48,31 @@ def declare(main: ir.Operation, arguments: Roles, results: Roles) -> None:
     for key, entries in (("arg_attrs", arguments), ("res_attrs", results)):
         if any(entries):
             main.attributes[key] = ir.ArrayAttr.get([hlo.attribute(entry) for entry in entries])
+
+
+def strings(texts: Sequence[str]) -> ir.Attribute:
+    return ir.ArrayAttr.get([ir.StringAttr.get(text) for text in texts])
+
+
+def _texts(attribute: ir.Attribute) -> list[str]:
+    if not isinstance(attribute, ir.ArrayAttr) or not all(isinstance(entry, ir.StringAttr) for entry in attribute):
+        raise BridgeError(f"{attribute} is not a list of strings", fix=f"correct or remove {SHAPE} and {CONDITIONS}")
+    return [entry.value for entry in attribute]
+
+
+def size_rules(module: ir.Operation) -> SizeRules | None:
+    """What a module says of its dynamic sizes, if it has any. A `?` with no name is free."""
+    main = main_function(module)
+    types = main.attributes["function_type"].value.inputs
+    if all(kind.has_static_shape for kind in types):
+        return None
+    shapes = []
+    for position, (kind, entry) in enumerate(zip(types, roles(main)[0], strict=True)):
+        free = [str(size) if size >= 0 else f"size_{position}_{dim}" for dim, size in enumerate(kind.shape)]
+        shapes.append(_texts(entry[SHAPE]) if SHAPE in entry else free)
+        if len(shapes[-1]) != kind.rank:
+            raise BridgeError(f"{SHAPE} does not fit {kind}", fix="give one entry for each dimension")
+    return SizeRules(shapes, _texts(module.attributes[CONDITIONS]) if CONDITIONS in module.attributes else [])
 
 
 def verify(main: ir.Operation) -> None:

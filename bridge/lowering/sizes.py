@@ -8,8 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from bridge import hlo
+from bridge.adapters.torch import pytree
+from bridge.capture.graphs import all_nodes
 from bridge.capture.regions import SYMBOLIC
 from bridge.errors import BridgeError
 from bridge.lowering.rules.arithmetic import floor_divide, remainder
@@ -27,6 +31,16 @@ _OPERATIONS: dict[str, Callable[[hlo.Tensor, hlo.Tensor], hlo.Tensor]] = {
     "Mod": remainder,
     "PythonMod": remainder,
 }
+KEEP_SHAPES_FIXED = "keep shapes fixed: use torch.where for a boolean mask, and narrow for a slice at a run-time place"
+
+
+def require_known_shapes(graph: fx.Graph) -> None:
+    """XLA allocates before it runs, so no size may depend on a tensor's values."""
+    for node in all_nodes(graph):
+        for fake in pytree.tree_leaves(node.meta.get("val")):
+            if isinstance(fake, torch.Tensor) and any(map(free_unbacked_symbols, fake.shape)):
+                cause = f"the shape of the result of {node.target} depends on the data"
+                raise BridgeError(cause, fix=KEEP_SHAPES_FIXED).at(node.meta.get("line"))
 
 
 class Sizes:
@@ -56,8 +70,8 @@ class Sizes:
         operation = _OPERATIONS.get(type(expression).__name__)
         if operation is None:
             raise BridgeError(
-                "the shape of this result depends on the data",
-                fix="keep shapes fixed, for example with torch.where in place of a boolean mask",
+                "the shape of this result depends on the data" if expression.is_Symbol else f"a size is {expression}",
+                fix=KEEP_SHAPES_FIXED,
             )
         return functools.reduce(
             operation, (hlo.as_tensor(self._evaluate(scope, a), torch.int64) for a in expression.args)

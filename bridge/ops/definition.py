@@ -15,10 +15,11 @@ from torch_mlir.dialects.irdl import Variadicity
 from bridge import hlo
 from bridge.adapters.torch import OpOverload, schema
 from bridge.errors import BridgeError
-from bridge.ops import attributes
+from bridge.ops import attributes, lists
 from bridge.ops.irdl import extending, identifier
 from bridge.ops.opaque import Opaque, OpaqueType, opaque_kind, wrap
 
+_VARYING = ("ListType", "OptionalType", "TupleType", "NoneType")
 _SEGMENTS = "operandSegmentSizes"
 
 
@@ -103,6 +104,8 @@ class OpDefinition:
         self._takes_numbers = any(attributes.is_number(argument.real_type) for argument, _ in self._arguments)
         if self._takes_numbers:
             self._segments.append(("run_time_numbers", Variadicity.variadic, ""))
+        given = [result.real_type for result in (*schema(op).returns, *(a for a in schema(op).arguments if a.is_write))]
+        self._result_count = None if any(kind.kind() in _VARYING for kind in given) else len(given)
         self._has_segment_sizes = sum(kind != Variadicity.single for _, kind, _ in self._segments) > 1
 
     def load(self) -> None:
@@ -112,15 +115,19 @@ class OpDefinition:
         with extending(dialect), ir.InsertionPoint(irdl.operation_(mnemonic).body):
             # The numbers keep IRDL's names distinct, whatever the schema calls things.
             irdl.operands_(
-                [self._constraint(self.declaration.operands.get(source)) for _, _, source in self._segments],
+                [self._constraint(kind, self.declaration.operands.get(source)) for _, kind, source in self._segments],
                 [f"{name}_{position}" for position, (name, _, _) in enumerate(self._segments)],
                 [kind for _, kind, _ in self._segments],
             )
-            # IRDL has no optional attributes, and binds a constraint to one type: `read` and the verifier do the rest.
-            irdl.results_([irdl.any()], ["results"], [Variadicity.variadic])
+            # IRDL has no optional attributes: `read` and the verifier do the rest.
+            count = self._result_count
+            kinds = [Variadicity.variadic] if count is None else [Variadicity.single] * count
+            irdl.results_([irdl.any() for _ in kinds], [f"result_{k}" for k in range(len(kinds))], kinds)
 
     @staticmethod
-    def _constraint(opaque: OpaqueType | None) -> ir.Value:
+    def _constraint(kind: Variadicity, opaque: OpaqueType | None) -> ir.Value:
+        if kind == Variadicity.variadic and opaque is None:
+            return irdl.any()  # Tensors, or one tuple of them.
         return irdl.base(base_name=f"!{opaque.name}" if opaque else "!builtin.tensor")
 
     def result_type(self, position: int, spec: hlo.Spec) -> ir.Type:
@@ -147,10 +154,12 @@ class OpDefinition:
                 constants[argument.name] = attributes.encode(value, argument.real_type, numbers)
         if self._takes_numbers:
             groups.append(numbers)
+        groups = [lists.packed([entry.value for entry in group]) for group in groups]
         if self._has_segment_sizes:
             constants[_SEGMENTS] = ir.DenseI32ArrayAttr.get([len(group) for group in groups])
-        operands = [entry.value for entry in itertools.chain.from_iterable(groups)]
-        return ir.Operation.create(self.name, results=list(results), operands=operands, attributes=constants)
+        operands = list(itertools.chain.from_iterable(groups))
+        types = lists.packed_types(results) if self._result_count is None else list(results)
+        return ir.Operation.create(self.name, results=types, operands=operands, attributes=constants)
 
     def _operand(self, name: str, value: Any) -> hlo.Tensor | Opaque:
         if not isinstance(value, hlo.Tensor | Opaque):
@@ -167,7 +176,7 @@ class OpDefinition:
     def read(self, op: ir.Operation) -> dict[str, Any]:
         """The inverse of `build`."""
         operands = iter(op.operands)
-        groups = [list(itertools.islice(operands, size)) for size in self._segment_sizes(op)]
+        groups = [lists.unpacked(list(itertools.islice(operands, size))) for size in self._segment_sizes(op)]
         numbers = iter(groups.pop() if self._takes_numbers else [])
         tensors = iter(groups)
         constants = op.attributes

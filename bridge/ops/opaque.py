@@ -68,7 +68,7 @@ def opaque_kind(kind: ir.Type) -> OpaqueType | None:
 
 def type_parameters(kind: ir.Type) -> list[Any]:
     """An opaque type's parameters, as ints and MLIR types."""
-    return [parameter.value for parameter in ir.DynamicType(kind).params]
+    return [parameter.maybe_downcast().value for parameter in ir.DynamicType(kind).params]
 
 
 @dataclasses.dataclass(frozen=True)

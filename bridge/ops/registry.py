@@ -11,8 +11,10 @@ from torch_mlir import ir
 from bridge import hlo
 from bridge.adapters.torch import OpOverload, as_overload, custom_ops, schema
 from bridge.errors import BridgeError
+from bridge.ir.dtypes import torch_dtype
 from bridge.ops.definition import Declaration, OpDefinition, bind
 from bridge.ops.irdl import dialect_name, identifier
+from bridge.ops.lists import result_types, result_values
 from bridge.ops.opaque import OpaqueType, wrap
 from bridge.ops.verifier import attach_verifier
 
@@ -91,12 +93,12 @@ def build_op(op: object, results: Sequence[ir.Type], *args: Any, **kwargs: Any) 
     """Create the MLIR op for a call of the torch op `op`, and return its results."""
     target = overload(op)
     created = definition_of(target).build(bind(target, args, kwargs), results)
-    return [wrap(result) for result in created.results]
+    return [wrap(result) for result in result_values(created)]
 
 
 def result_specs(op: ir.Operation) -> list[hlo.Spec]:
     """The shapes and dtypes of an op's results, which must be static tensors."""
-    results = [wrap(result) for result in op.results]
-    if not all(isinstance(result, hlo.Tensor) and result.type.has_static_shape for result in results):
+    types = result_types(op)
+    if not all(isinstance(kind, ir.RankedTensorType) and kind.has_static_shape for kind in types):
         raise BridgeError(f"{op.name} has a result that is no tensor of a fixed shape", fix="lower it with a pass")
-    return [hlo.Spec(result.shape, result.dtype) for result in hlo.results_of(op)]
+    return [hlo.Spec(tuple(kind.shape), torch_dtype(kind.element_type)) for kind in types]

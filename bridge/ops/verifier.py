@@ -9,14 +9,16 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_mlir import ir
 
 from bridge import hlo
-from bridge.adapters.torch import FakeTensorMode, pytree
+from bridge.adapters.torch import FakeTensorMode, dynamic_size, pytree
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import torch_dtype
 from bridge.ir.walk import operand_types
 from bridge.ops.definition import OpDefinition, unbind, written_arguments
+from bridge.ops.lists import operand_values, result_types
 from bridge.ops.opaque import Opaque, opaque_kind, type_parameters
 
 _MOST_REMEMBERED = 100_000
+_EXAMPLE_SIZE = 1009  # For every dynamic size, so that any two may turn out equal.
 _NUMBER_DTYPES = (
     (bool | torch.SymBool, torch.bool),
     (int | torch.SymInt, torch.int64),
@@ -41,7 +43,7 @@ def tensor_of(kind: ir.Type) -> tuple[list[int | None], torch.dtype]:
 
 
 def fake_arguments(arguments: dict[str, Any]) -> tuple[FakeTensorMode, dict[str, Any]]:
-    """An op's arguments with fake tensors and symbolic numbers in place of IR values. Shapes must be static."""
+    """An op's arguments with fake tensors and symbolic numbers in place of IR values."""
     shapes = ShapeEnv()
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     symbols: dict[torch.dtype, Any] = {
@@ -53,14 +55,15 @@ def fake_arguments(arguments: dict[str, Any]) -> tuple[FakeTensorMode, dict[str,
         if isinstance(value, hlo.Scalar):
             return symbols.get(value.dtype, shapes.create_unbacked_symfloat)()
         shape, dtype = tensor_of(value.type)
-        return torch.empty([int(size or 0) for size in shape], dtype=dtype)
+        return torch.empty([dynamic_size(shapes, _EXAMPLE_SIZE) if n is None else n for n in shape], dtype=dtype)
 
     with mode, shapes.ignore_fresh_unbacked_symbols():
         return mode, pytree.tree_map_only((hlo.Tensor, Opaque), fake, arguments)
 
 
 def has_static_types(op: ir.Operation) -> bool:
-    return all(None not in tensor_of(value.type)[0] for value in (*op.operands, *op.results))
+    types = [*(value.type for value in operand_values(op)), *result_types(op)]
+    return all(None not in tensor_of(kind)[0] for kind in types)
 
 
 def flat_results(op: Any, arguments: dict[str, Any], returned: Any) -> list[Any]:
@@ -80,15 +83,16 @@ def _verify(definition: OpDefinition, op: ir.Operation) -> None:
     args, kwargs = unbind(definition.op, fakes)
     with mode:
         results = flat_results(definition.op, fakes, definition.op(*args, **kwargs))
-    if len(results) != len(op.results):
-        raise BridgeError(f"it has {len(results)} results, not {len(op.results)}")
-    for position, (fake, result) in enumerate(zip(results, op.results, strict=True)):
+    types = result_types(op)
+    if len(results) != len(types):
+        raise BridgeError(f"it has {len(results)} results, not {len(types)}")
+    for position, (fake, kind) in enumerate(zip(results, types, strict=True)):
         shape, dtype = (fake.shape, fake.dtype) if isinstance(fake, torch.Tensor) else ((), number_dtype(fake))
         if dtype is None or not hlo.is_static(shape):
             raise BridgeError(f"the shape of result {position} depends on the data")
         expected = definition.result_type(position, hlo.Spec(tuple(shape), dtype))
-        if result.type != expected:
-            raise BridgeError(f"result {position} has type {expected}, not {result.type}")
+        if kind != expected:
+            raise BridgeError(f"result {position} has type {expected}, not {kind}")
 
 
 def attach_verifier(definition: OpDefinition) -> None:

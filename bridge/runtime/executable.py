@@ -36,9 +36,12 @@ class Parameter:
     dtype: torch.dtype
     is_weight: bool
 
+    def fits(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.shape) and all(own in (None, n) for own, n in zip(self.shape, shape, strict=True))
+
     def check(self, tensor: Any) -> None:
         require_dense_cpu(self.name, tensor)
-        if tensor.dtype is not self.dtype or tensor.shape != self.shape:
+        if tensor.dtype is not self.dtype or (tensor.shape != self.shape and not self.fits(tensor.shape)):
             wanted = describe(self.shape, self.dtype)
             raise BridgeError(
                 f"{self.name} is {describe(tensor.shape, tensor.dtype)}, but the program takes {wanted}",

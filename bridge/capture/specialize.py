@@ -1,0 +1,98 @@
+"""A graph with dynamic sizes, for one set of them. No Python code of the user's runs again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from bridge.adapters.torch import FakeTensor, pytree
+from bridge.capture.exporting import Captured
+from bridge.capture.graphs import Rewriter, outputs, placeholders, subgraph
+from bridge.capture.regions import SYMBOLIC
+
+higher_order = torch.ops.higher_order
+_NUMBERS = (bool, int, float)
+
+
+class _Substitution:
+    def __init__(self, values: Mapping[Any, Any]) -> None:
+        self.values = values
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def __call__(self, fake: Any) -> Any:
+        if isinstance(fake, SYMBOLIC):
+            return self._number(fake)
+        if not isinstance(fake, FakeTensor) or all(isinstance(n, int) for n in (*fake.shape, *fake.stride())):
+            return fake
+        if id(fake) not in self._tensors:
+            shape, strides = ([self(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+            with fake.fake_mode, torch.inference_mode(False):
+                self._tensors[id(fake)] = torch.empty_strided(shape, strides, dtype=fake.dtype, device="cpu")
+        return self._tensors[id(fake)]
+
+    def _number(self, fake: Any) -> Any:
+        expression = sympy.sympify(fake.node.expr.xreplace(self.values))
+        if not expression.free_symbols:
+            return fake.node.pytype(expression)
+        environment = fake.node.shape_env
+        if isinstance(fake, torch.SymBool):
+            return environment.create_symboolnode(expression)
+        create = environment.create_symintnode if isinstance(fake, torch.SymInt) else environment.create_symfloatnode
+        return create(expression, hint=None)
+
+
+class _Specializer(Rewriter):
+    def __init__(self, substitute: _Substitution) -> None:
+        super().__init__()
+        self.substitute = substitute
+
+    def rewrite(self, node: fx.Node) -> Any:
+        if node in self.values:
+            return self.values[node]
+        if subgraph(node) is not None:
+            return None  # Its call makes a new one.
+        fake = pytree.tree_map(self.substitute, node.meta.get("val"))
+        if node.op == "call_function" and isinstance(node.meta.get("val"), SYMBOLIC) and isinstance(fake, _NUMBERS):
+            return fake
+        given: Any = (node.args, node.kwargs)
+        args, kwargs = fx.node.map_aggregate(
+            given, lambda x: self.read(x) if isinstance(x, fx.Node) else self.substitute(x)
+        )
+        if node.target is higher_order.cond:
+            if isinstance(args[0], _NUMBERS):
+                return self._inlined(given[0][1 if args[0] else 2].meta["attribute"], args[3])
+            args = (args[0], *self._regions(node.args[1:3], 0, args[3]))
+        elif node.target is higher_order.while_loop:
+            test, body, captured = self._regions(node.args[:2], len(args[2]), args[3])
+            args = (test, body, args[2], captured)
+        copied = self.copy(node, lambda _: None, val=fake)
+        copied.args, copied.kwargs = args, kwargs
+        return copied
+
+    def _inlined(self, branch: fx.Graph, operands: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(placeholders(branch), operands, strict=True))
+        self.run(branch)
+        return list(fx.map_arg(outputs(branch), self.read))
+
+    def _regions(self, holders: Sequence[Any], carried: int, operands: Sequence[Any]) -> list[Any]:
+        """The regions and their operands, without those that have become constants."""
+        made = []
+        for holder in holders:
+            graph, inner = holder.meta["attribute"], _Specializer(self.substitute)
+            pairs = zip(placeholders(graph)[carried:], operands, strict=True)
+            inner.values.update((node, value) for node, value in pairs if isinstance(value, _NUMBERS))
+            made.append(self.copy(holder, self.read, attribute=inner.finish(inner.run(graph))))
+        return [*made, tuple(value for value in operands if not isinstance(value, _NUMBERS))]
+
+
+def specialize(captured: Captured, sizes: Mapping[str, int]) -> Captured:
+    """The static program for these values of the named sizes."""
+    assert captured.sizes is not None
+    values = {symbol: sympy.Integer(sizes[name]) for symbol, name in captured.sizes.symbols.items()}
+    specializer = _Specializer(_Substitution(values))
+    return dataclasses.replace(captured, graph=specializer.finish(specializer.run(captured.graph)), sizes=None)

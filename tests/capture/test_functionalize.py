@@ -1,0 +1,166 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import bridge
+from tests.helpers import assert_matches_eager
+
+
+def assert_same_life(module, *calls):
+    """A compiled copy gives the module's results, and ends with its buffers."""
+    twin = bridge.compile(copy.deepcopy(module))
+    for x in calls:
+        torch.testing.assert_close(twin(x), module(x))
+        torch.testing.assert_close(dict(twin.named_buffers()), dict(module.named_buffers()))
+
+
+def views(x):
+    row, column = x[1], x.t()[2]
+    x[:, ::2].mul_(2)
+    row += column.sum()
+    x.view(-1)[3:5] = 7
+    x.diagonal().neg_()
+    first, _ = x.chunk(2, 1)
+    first.clamp_(min=0)
+    x[x < -5] = 0
+    return row, column * 1, x.unsqueeze(0).sub_(1)
+
+
+def test_in_place_ops_on_views():
+    assert_matches_eager(views, torch.randn(3, 4))
+
+
+def test_whether_reshape_copies_follows_the_strides_of_the_input():
+    def program(x):
+        x.reshape(-1).add_(1)
+        return x.contiguous().mul_(2) + x
+
+    compiled = bridge.compile(program)
+    for make in (lambda: torch.ones(3, 2), lambda: torch.ones(2, 3).t(), lambda: torch.ones(3, 2)):
+        ours, theirs = make(), make()
+        torch.testing.assert_close((compiled(ours), ours), (program(theirs), theirs))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.BatchNorm1d(3), nn.BatchNorm1d(3, affine=False, momentum=0.3), nn.InstanceNorm1d(3, track_running_stats=True)],
+)
+def test_norms_in_training_update_their_statistics(norm):
+    assert_same_life(norm, *torch.randn(2, 4, 3, 5))
+
+
+class Counter(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.norm = step, nn.BatchNorm1d(2)
+        self.register_buffer("total", torch.ones(2), persistent=False)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def rebinding(self, x):
+    self.total = self.total + x.sum(0)
+    return self.total * 2
+
+
+def written_after_a_branch(self, x):
+    y = torch.cond(x.sum() > 0, lambda: x * self.total, lambda: x - self.total, ())
+    self.total.add_(1)
+    return y
+
+
+def written_in_a_branch(self, x):
+    def grow():
+        self.total += x[0]
+        return self.norm(x)
+
+    return bridge.cond(x.sum() > 0, grow, lambda: x) + self.total
+
+
+def written_in_nested_regions(self, x):
+    def body(i, y):
+        bridge.cond(x[i, 0] > 0, lambda: self.total[1:].mul_(2), lambda: self.total[:1].sub_(1))
+        return y + self.total
+
+    return bridge.for_loop(3, body, x)
+
+
+@pytest.mark.parametrize("step", [rebinding, written_after_a_branch, written_in_a_branch, written_in_nested_regions])
+def test_buffers_change_as_in_eager(step):
+    assert_same_life(Counter(step), torch.rand(3, 2), -torch.rand(3, 2), torch.randn(3, 2))
+
+
+def test_a_region_with_no_results_changes_an_input_and_a_literal():
+    def program(x):
+        seen = torch.tensor(0)
+
+        def note():
+            seen.add_(1)
+            x.neg_()
+
+        bridge.cond(x.sum() > 0, note)
+        return x * seen.item(), seen + 1
+
+    for x in (torch.ones(2), -torch.ones(2)):
+        assert_matches_eager(program, x)
+
+
+def test_a_loop_owns_its_carry():
+    def program(x):
+        return bridge.for_loop(3, lambda i, c: c.add_(x), x)
+
+    assert assert_matches_eager(program, torch.ones(2))(torch.ones(2)).tolist() == [4, 4]
+
+
+def test_torch_cond_mutates_only_without_gradients_as_in_eager():
+    def program(x, y):
+        return torch.cond(x.sum() > 0, lambda: y.add_(x) * 2, lambda: y * 3, ())
+
+    compiled, y = bridge.compile(program), torch.ones(2)
+    assert (compiled(torch.ones(2), y).tolist(), y.tolist()) == ([4, 4], [2, 2])
+    assert (compiled(-torch.ones(2), y).tolist(), y.tolist()) == ([6, 6], [2, 2])
+    with pytest.raises(bridge.BridgeError, match="no_grad"):
+        compiled(torch.ones(2, requires_grad=True), y)
+
+
+def test_changes_that_would_miss_an_alias_are_refused():
+    def program(x):
+        half = x[:1]
+        return bridge.cond(x.sum() > 0, lambda: x.add_(1) + half, lambda: x)
+
+    with pytest.raises(bridge.BridgeError, match="another view"):
+        bridge.export(program, (torch.ones(2),))
+    x = torch.ones(2)
+    with pytest.raises(bridge.BridgeError, match="shares memory"):
+        bridge.compile(lambda a, b: a.add_(1) + b)(x, x)
+
+
+def test_a_tensor_that_leaks_from_a_region_is_refused():
+    def step(self, x):
+        def leak():
+            self.total = self.total + 1
+            return x
+
+        return bridge.cond(x.sum() > 0, leak, lambda: x)
+
+    with pytest.raises(bridge.BridgeError, match="assigns to Counter.total"):
+        bridge.export(Counter(step), (torch.ones(2),))
+
+
+def test_state_in_plain_attributes_is_updated_or_reported():
+    def step(self, x):
+        old, self.hidden = self.hidden, (self.hidden + x).tanh()
+        return old
+
+    eager, module = Counter(step), Counter(step)
+    eager.hidden, module.hidden = torch.zeros(2), torch.zeros(2)
+    compiled = bridge.compile(module)
+    for x in torch.randn(3, 2):
+        torch.testing.assert_close((compiled(x), module.hidden), (eager(x), eager.hidden))
+    with pytest.raises(bridge.BridgeError, match=r"is assigned f32\[3,2\]"):
+        compiled(torch.ones(3, 2))
+    with pytest.warns(bridge.BridgeWarning, match="does not update Counter.last"):
+        bridge.export(Counter(lambda self, x: setattr(self, "last", x + 1)), (x,))

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import bridge
+from tests.helpers import assert_matches_eager, filecheck
+
+aten = torch.ops.aten
+
+
+def test_ops_keep_their_operands_and_constants():
+    def program(x):
+        y = functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return bridge.cond(y.sum() > 0, lambda: functional.gelu(y, approximate="tanh"), lambda: y), y.max(1).indices
+
+    keep = [aten.scaled_dot_product_attention.default, aten.gelu, "aten.max"]
+    compiled = assert_matches_eager(program, torch.rand(1, 3, 4), keep_whole=keep)
+    filecheck(
+        compiled.mlir("stablehlo"),
+        """
+        CHECK: stablehlo.composite "aten.scaled_dot_product_attention" %x, %x, %x {{.*}}is_causal = true
+        CHECK: stablehlo.if
+        CHECK: stablehlo.composite "aten.gelu" {{.*}}approximate = "tanh"
+        CHECK: %{{.*}}:2 = stablehlo.composite "aten.max.dim"
+        CHECK: func.func private @aten.gelu.0
+        """,
+    )
+
+
+def test_modules_by_class_instance_and_name():
+    block = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
+    model = nn.Sequential(nn.LayerNorm(4), block, block, nn.Linear(4, 4), nn.Tanh())
+    compiled = assert_matches_eager(model, torch.randn(2, 4), keep_whole=[nn.LayerNorm, block, "Tanh"])
+    checks = """
+        CHECK: stablehlo.composite "module.LayerNorm" %input, {{.*}}eps = 1.0{{0*}}e-05
+        CHECK-NEXT: stablehlo.composite "module.Sequential"
+        CHECK-NEXT: stablehlo.composite "module.Sequential"
+        CHECK: stablehlo.dot_general
+        CHECK: stablehlo.composite "module.Tanh"
+    """
+    filecheck(compiled.mlir(), checks)
+    exported = torch.export.export(model, (torch.randn(2, 4),))
+    assert bridge.export(exported, keep_whole=[nn.Linear]).mlir().count('composite "module.Linear"') == 3
+
+
+def test_checks_and_draws_work_inside_a_composite():
+    model = nn.Sequential(nn.Embedding(3, 64), nn.Dropout(), nn.Dropout())
+    whole, plain = bridge.compile(model, keep_whole=[nn.Embedding, nn.Dropout]), bridge.compile(model)
+    results = []
+    for compiled in (whole, plain):
+        torch.manual_seed(1)
+        results.append(compiled(torch.tensor([0, 2])))
+    assert torch.equal(*results)
+    with pytest.raises(IndexError, match="index 3"):
+        whole(torch.tensor([0, 3]))
+
+
+def test_dynamic_composites_run_from_text():
+    exported = bridge.export(torch.tanh, (torch.ones(3),), dynamic_shapes=[{0: "n"}], keep_whole=[aten.tanh])
+    filecheck(exported.mlir("stablehlo"), "CHECK: stablehlo.composite {{.*}} -> tensor<?xf32>")
+    x = torch.randn(5)
+    torch.testing.assert_close(bridge.parse(exported.mlir()).compile()(x), x.tanh())
+
+
+def test_entries_that_name_nothing_are_reported():
+    with pytest.warns(bridge.BridgeWarning, match="does not call aten.gelo"):
+        bridge.export(torch.sin, (torch.ones(2),), keep_whole=["aten.gelo"])
+    with pytest.raises(bridge.BridgeError, match="cannot be kept whole"):
+        bridge.compile(torch.sin, keep_whole=[functional.gelu])

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+import bridge
+from scripts.models import MODELS, build, inputs_for, largest_error
+
+TOLERANCE = 1e-5  # Of a result's largest magnitude, in float32.
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_small_configs_match_eager(name):
+    model = build(name, small=True)
+    inputs, compiled = inputs_for(model), bridge.compile(model)
+    assert largest_error(compiled(**inputs), model(**inputs)) < TOLERANCE
+
+
+@torch.no_grad()
+def test_a_decoder_with_a_dynamic_batch_and_length():
+    model = build("distilgpt2", small=True)
+    shapes = {name: {0: "batch", 1: "length"} for name in ("input_ids", "attention_mask")}
+    exported = bridge.export(model, (), inputs_for(model), dynamic_shapes=shapes)
+    assert "tensor<?x?x99xf32>" in exported.mlir("stablehlo")
+    inputs = inputs_for(model, 1, 5)
+    assert largest_error(exported.compile()(**inputs), model(**inputs)) < TOLERANCE
