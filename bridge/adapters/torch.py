@@ -243,3 +243,8 @@ def dynamic_size(shapes: Any, example: int) -> Any:
 
     source = ConstantSource(f"size{len(shapes.var_to_range)}")
     return shapes.create_symintnode(shapes.create_symbol(example, source, DimDynamic.DYNAMIC), hint=example)
+
+
+def operator_names() -> list[str]:
+    """Every registered op, as `find_op` takes it."""
+    return torch._C._dispatch_get_all_op_names()

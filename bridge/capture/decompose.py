@@ -97,7 +97,7 @@ class _Decomposer(Rewriter):
             return super().rewrite(node)
         call = node.args, node.kwargs
         try:
-            if target is aten.as_strided.default:
+            if target in (aten.as_strided.default, torch.ops.prims.as_strided.default):
                 call = self._on_whole_storage(node), {}
             with _blaming(node):
                 expansion = self._expansion(target, *fx.map_arg(call, self._example))

@@ -13,7 +13,7 @@ from bridge.adapters.torch import pytree
 from bridge.errors import BridgeError
 from bridge.ir.dtypes import numpy_dtype
 from bridge.ir.passes import run_passes
-from bridge.ir.walk import blocks, main_function, operations, walk
+from bridge.ir.walk import blocks, main_function, operations, replace, walk
 
 
 def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hlo.Tensor]:
@@ -37,6 +37,17 @@ def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hl
     return _splice(main_function(module), tensors)
 
 
+def _from_parts(constant: ir.Operation) -> hlo.Tensor:
+    """A complex constant as two real ones. MLIR's Python bindings show a complex attribute only as text."""
+    value = hlo.Tensor(constant.result)
+    literal = constant.get_asm(use_local_scope=True).partition("dense<")[2].partition(">")[0]
+    shape = () if literal.startswith("(") else value.shape
+    pairs = hlo.tensor_type((*shape, 2), value.dtype.to_real())
+    elements = ir.Attribute.parse(f"dense<{literal.replace('(', '[').replace(')', ']')}> : {pairs}")
+    parts = hlo.create("constant", pairs, [], value=elements)
+    return hlo.broadcast_to(hlo.make_complex(*(hlo.pick(parts, len(shape), k) for k in (0, 1))), value.shape)
+
+
 def _splice(function: ir.Operation, inputs: list[hlo.Tensor]) -> list[hlo.Tensor]:
     """Move a function's ops to the insertion point."""
     for op in walk(function):
@@ -46,6 +57,10 @@ def _splice(function: ir.Operation, inputs: list[hlo.Tensor]) -> list[hlo.Tensor
                 fix="write it without that routine, or let the op call back to PyTorch",
             )
         op.location = ir.Location.current
+    for op in list(walk(function)):
+        if op.name == "stablehlo.constant" and isinstance(op.result.type.element_type, ir.ComplexType):
+            with ir.InsertionPoint(op):
+                replace(op, [_from_parts(op).value])
     (block,) = blocks(function)
     for argument, tensor in zip(block.arguments, inputs, strict=True):
         argument.replace_all_uses_with(tensor.value)

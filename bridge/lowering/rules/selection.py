@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bridge.adapters.torch import off_the_record
+from bridge.adapters.torch import decompositions, off_the_record
 from bridge.lowering.rules.common import aten, require
 from bridge.lowering.table import decomposition
 
@@ -30,6 +31,16 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) ->
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Tensor:
     source = torch.atleast_1d(source)
     return torch.atleast_1d(x).scatter_reduce(dim, _along(index, dim, source), source, reduce, **options).view(x.shape)
+
+
+def _without_wrapping(op: Any, position: int, *args: Any, **kwargs: Any) -> Any:
+    """Eager refuses a negative index here, but PyTorch's decomposition counts it from the end."""
+    require(args[position] >= 0, f"{op}: an index is negative")
+    return decompositions()[op](*args, **kwargs)
+
+
+for _op, _position in {aten.index_add: 2, aten.index_copy: 2, aten.max_unpool2d: 1, aten.max_unpool3d: 1}.items():
+    decomposition(_op.default)(functools.partial(_without_wrapping, _op.default, _position))
 
 
 @decomposition(aten.put.default)

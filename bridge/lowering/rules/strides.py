@@ -77,7 +77,7 @@ def _positions(x: torch.Tensor, sizes: Ints, strides: Ints, offset: int | None) 
     return positions
 
 
-@decomposition(aten.as_strided.default)
+@decomposition(aten.as_strided.default, prims.as_strided.default)
 def _as_strided(x: torch.Tensor, sizes: Ints, strides: Ints, offset: int | None = None) -> torch.Tensor:
     """`x` owns its memory, and `offset` counts from its first element: the decomposer sees to both."""
     return aten.index(x.permute(_memory_order(x)).flatten(), [_positions(x, sizes, strides, offset)])

@@ -1,0 +1,71 @@
+"""`hlo-bridge ops`: the primitive set, and how any other op is handled."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any
+
+import torch
+
+from bridge import ext  # noqa: F401  It loads the whole compiler, which fills the table.
+from bridge.adapters.torch import OpOverload, decompositions, find_op, is_composite, is_custom, operator_names, schema
+from bridge.capture.decompose import own_decompositions
+from bridge.capture.functionalize import _functional_twin
+from bridge.errors import BridgeError
+from bridge.lowering.implementations import implementation_of
+from bridge.lowering.table import rules
+
+
+def primitive_set() -> str:
+    """What a new backend must implement: the ops with their signatures, then control flow and Python's operators."""
+    signatures = sorted(str(schema(op)) for op in rules if isinstance(op, OpOverload) and not is_custom(op))
+    others = sorted({_name(op) for op in rules if not isinstance(op, OpOverload)})
+    rest = f"Control flow, and functions of run-time numbers: {', '.join(others)}"
+    return "\n".join([*signatures, "", rest, f"{len(signatures)} primitive ops. Every other op decomposes, or is refused."])
+
+
+def _name(target: Any) -> str:
+    return getattr(target, "__name__", str(target))
+
+
+def _overloads(text: str) -> list[OpOverload]:
+    """The ops meant by `add`, `torch.add`, `aten.add.Tensor`, `aten::add` or `torch.ops.acme.scale`."""
+    known = {name.replace("::", "."): name for name in operator_names()}
+    name = text.removeprefix("torch.").removeprefix("ops.").removeprefix("nn.functional.").replace("::", ".")
+    for dotted in (name, f"aten.{name}", f"aten.{name.replace('.', '_')}"):
+        stem = dotted.removesuffix(".default")
+        found = [key for key in known if key == stem or (stem == dotted and "." in stem and key.startswith(f"{stem}."))]
+        if found:
+            return [find_op(known[key]) for key in sorted(found)]
+    near = difflib.get_close_matches(name if "." in name else f"aten.{name}", known, 3)
+    hint = f"did you mean {' or '.join(near)}? " if near else ""
+    raise BridgeError(f"there is no op {text!r}", fix=f"{hint}For a custom op, --import the file that defines it")
+
+
+def _custom(op: OpOverload) -> str:
+    found = [implementation_of(op, native=native) for native in (True, False)]
+    if routes := sorted({implementation.route.value for implementation in found if implementation}):
+        return f"custom op: compiled by its {' and '.join(routes)} rule"
+    return "custom op: stays whole in the IR; unless its dialect lowers it, it runs by a call back to PyTorch"
+
+
+def handling(op: OpOverload) -> str:
+    """The first route that the compiler tries."""
+    if op in rules:
+        return "primitive: a rule builds its StableHLO"
+    if is_custom(op):
+        return _custom(op)
+    if schema(op).is_mutable and (twin := _functional_twin(op)):
+        return f"in place: rewritten as {twin} ({handling(twin)})"
+    caveat = "; refused where its result's shape depends on the data" * (torch.Tag.dynamic_output_shape in op.tags)
+    if op in own_decompositions:
+        return f"decomposed by hlo-bridge{caveat}"
+    if not schema(op).is_mutable and (is_composite(op) or op in decompositions()):
+        return f"decomposed by PyTorch; it compiles if the ops that it becomes do{caveat}"
+    if caveat:
+        return "refused: its result's shape depends on the data"
+    return "refused: it has no rule; give it one with @bridge.register_lowering"
+
+
+def describe_op(text: str) -> str:
+    return "\n".join(f"{schema(op)}\n    {handling(op)}" for op in _overloads(text))

@@ -1,0 +1,55 @@
+"""Linear algebra and special functions, on inputs that PyTorch's samples leave out."""
+
+import pytest
+import scipy.special
+import torch
+from torch import linalg
+
+import bridge
+from tests.helpers import assert_matches_eager
+
+REFERENCES = {
+    "bessel_j0": scipy.special.j0,
+    "bessel_j1": scipy.special.j1,
+    "bessel_y0": scipy.special.y0,
+    "bessel_y1": scipy.special.y1,
+    "modified_bessel_k0": scipy.special.k0,
+    "scaled_modified_bessel_k1": scipy.special.k1e,
+    "airy_ai": lambda x: scipy.special.airy(x)[0],
+    "erfcx": scipy.special.erfcx,
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_special_functions_keep_float64s_precision(name):
+    """SciPy is the reference, since eager's Bessel functions have only about seven digits."""
+    x = torch.arange(-800, 3200, dtype=torch.float64) / 80
+    found = bridge.compile(getattr(torch.special, name))(x)
+    torch.testing.assert_close(found, torch.tensor(REFERENCES[name](x.numpy())), rtol=1e-12, atol=1e-13, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_spectra_of_matrices_with_repeated_and_zero_values(dtype):
+    def spectra(a):
+        (u, s, vh), (w, v) = linalg.svd(a), linalg.eigh(a + a.mH)
+        return s, w, u * s[:, None] @ vh, u.mH @ u, v * w[:, None] @ v.mH, v.mH @ v
+
+    thin = torch.randn(24, 3, dtype=dtype)
+    square = [thin @ thin.mH, torch.eye(24), torch.zeros(24, 24), torch.ones(24, 24), torch.randn(24, 24, dtype=dtype)]
+    assert_matches_eager(spectra, torch.stack(square))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(linalg.inv, "singular"), (linalg.cholesky, "positive-definite"), (lambda a: linalg.svdvals(a / 0), "non-finite")],
+)
+def test_a_matrix_that_eager_rejects_raises(function, message):
+    with pytest.raises(bridge.BridgeError, match=message):
+        bridge.compile(function)(torch.ones(2, 2))
+
+
+def test_linear_algebra_needs_no_custom_call():
+    def program(a):
+        return linalg.solve(a, a), linalg.qr(a), linalg.svd(a), linalg.eigh(a), linalg.cholesky(a)
+
+    assert "custom_call" not in bridge.export(program, (torch.eye(3),)).mlir("stablehlo")
