@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from bridge.adapters.torch import OpOverload, decompositions, is_composite, is_custom, pytree, schema, storage_key
+from bridge.adapters.torch import OpOverload, decompositions, is_composite, is_custom, schema, storage_key
 from bridge.capture.functionalize import WithoutMutation, functionalize
 from bridge.capture.graphs import Rewriter, example, subgraph
 from bridge.capture.tracing import Traced, signature_key, trace
@@ -87,11 +86,6 @@ class _Decomposer(Rewriter):
         if (inner := subgraph(node)) is not None:
             return self.copy(node, self.read, attribute=self._rewritten(inner, self.expanding))
         target = node.target
-        if isinstance(target, OpOverload) and not is_custom(target) and _has_shape_from_data(node):
-            raise BridgeError(
-                f"the shape of the result of {target} depends on the data",
-                fix="keep shapes fixed: use torch.where for a mask, torch.nonzero_static, or output_size=",
-            ).at(node.meta.get("line"))
         is_kept = target in self.search.primitives or is_custom(target) or isinstance(target, WithoutMutation)
         if node.op != "call_function" or is_kept:
             return super().rewrite(node)
@@ -119,8 +113,9 @@ class _Decomposer(Rewriter):
         start = example(base).storage_offset() if offset is None else offset
         while parents := [parent for parent in _sources(base) if _is_view(example(base), example(parent))]:
             base = parents[0]
-        if offset is not None and base.op == "placeholder" and not self.expanding:
-            raise _NoRuleError("storage_offset depends on where the input lies in memory; slice the input instead")
+        is_owner = isinstance(base.target, OpOverload) and not base.target.is_view
+        if offset is not None and not is_owner and not self.expanding:
+            raise _NoRuleError("storage_offset depends on where its tensor lies in memory; apply it to a .clone()")
         own_start = example(base).storage_offset()
         if isinstance(start, torch.SymInt) or not isinstance(own_start, int) or (own_start and type(start) is not int):
             raise _NoRuleError("the view's place in memory is dynamic")
@@ -161,17 +156,6 @@ class _Decomposer(Rewriter):
         if changed:
             raise _NoRuleError("it changes an argument in place")
         return Traced(self._rewritten(graph, (*self.expanding, op)), traced.structure)
-
-
-def _unknown_sizes(value: Any) -> set[Any]:
-    """The symbols, in tensors' shapes and in numbers, that stand for something read from data."""
-    sizes = (size for x in pytree.tree_leaves(value) for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
-    return {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in free_unbacked_symbols(size)}
-
-
-def _has_shape_from_data(node: fx.Node) -> bool:
-    made = _unknown_sizes([x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)])
-    return bool(made and made - _unknown_sizes(example((node.args, node.kwargs))))
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:

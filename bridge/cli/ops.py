@@ -21,7 +21,9 @@ def primitive_set() -> str:
     signatures = sorted(str(schema(op)) for op in rules if isinstance(op, OpOverload) and not is_custom(op))
     others = sorted({_name(op) for op in rules if not isinstance(op, OpOverload)})
     rest = f"Control flow, and functions of run-time numbers: {', '.join(others)}"
-    return "\n".join([*signatures, "", rest, f"{len(signatures)} primitive ops. Every other op decomposes, or is refused."])
+    return "\n".join(
+        [*signatures, "", rest, f"{len(signatures)} primitive ops. Every other op decomposes, or is refused."]
+    )
 
 
 def _name(target: Any) -> str:

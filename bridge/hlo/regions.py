@@ -32,7 +32,7 @@ def scalar_region(region: ir.Region, dtypes: Sequence[torch.dtype], body: Body) 
 
 
 def elementwise(compute: Callable[..., Tensor], xs: Sequence[Tensor]) -> Tensor:
-    """`compute(*xs)`, all of one type, for code that needs static shapes, as CHLO's and JAX's does."""
+    """`compute(*xs)`, all of one type, for code that needs static shapes, as CHLO's does. It must not loop."""
     if xs[0].type.has_static_shape:
         return compute(*xs)
     op = create_op("map", [xs[0].type], xs, regions=1, dimensions=range(xs[0].ndim))

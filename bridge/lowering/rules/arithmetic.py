@@ -69,7 +69,8 @@ def _require_nonzero(divisor: Tensor) -> None:
 
 
 def _needs_flooring(rest: Tensor, divisor: Tensor) -> Tensor:
-    return hlo.compare("NE", rest, 0) & ((rest < 0) ^ (divisor < 0))
+    # Sizes are computed with this too, and StableHLO's shape refinement folds no xor.
+    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
 
 
 @_arithmetic(aten.fmod.Tensor, aten.fmod.Scalar)

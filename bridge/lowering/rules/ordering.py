@@ -11,7 +11,7 @@ import torch
 
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
-from bridge.lowering.rules.common import at_least_1d, aten, axis, is_nan, spread, wide
+from bridge.lowering.rules.common import at_least_1d, aten, axis, is_empty, is_nan, spread, wide
 from bridge.lowering.table import decomposition, rule
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -115,7 +115,16 @@ def _log_add_exp(a: Tensor, b: Tensor) -> list[Tensor]:
 @rule(aten.logcumsumexp.default)
 def _running_log_sum_exp(out: Spec, x: Tensor, dim: int) -> Tensor:
     x = at_least_1d(hlo.convert(x, wide(out.dtype)))
-    return hlo.reshape(hlo.convert(hlo.scan([x], axis(dim, x.ndim), _log_add_exp)[0], out.dtype), out.shape)
+    dim = axis(dim, x.ndim)
+
+    def step(k: Tensor, totals: Tensor) -> list[Tensor]:
+        (total,) = _log_add_exp(hlo.narrow(totals, dim, k, 1), hlo.narrow(totals, dim, k + 1, 1))
+        return [hlo.update_slice(totals, total, hlo.with_size([0] * x.ndim, dim, k + 1))]
+
+    # The branch of a complex logarithm depends on the order of the terms, so that must be eager's.
+    in_order = x.dtype.is_complex and not is_empty(x)
+    (totals,) = hlo.for_loop(x.shape[dim] - 1, step, [x]) if in_order else hlo.scan([x], dim, _log_add_exp)
+    return hlo.reshape(hlo.convert(totals, out.dtype), out.shape)
 
 
 @decomposition(aten.searchsorted.Tensor, aten.searchsorted.Scalar)

@@ -20,6 +20,10 @@ from bridge.ops.effects import random_bits, random_uniform
 
 @rule(aten.rand.default, aten.rand_like.default)
 def _rand(out: Spec, *_: Any, **__: Any) -> Tensor:
+    if out.dtype.is_complex:
+        return hlo.make_complex(*(random_uniform(out.shape, out.dtype.to_real()) for _part in range(2)))
+    if not out.dtype.is_floating_point:
+        raise BridgeError(f"aten.rand cannot draw {out.dtype}", fix="draw floats, or use torch.randint")
     return random_uniform(out.shape, out.dtype)
 
 
@@ -101,9 +105,7 @@ def _permutation(count: int, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 @_drawing(prims.uniform.default)
 def _uniform(shape: Any, *, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
-    if dtype.is_complex:
-        return torch.view_as_complex(_uniform([*shape, 2], low=low, high=high, dtype=dtype.to_real()))
-    return torch.rand(shape, dtype=dtype) * (high - low) + low
+    return torch.rand(shape, dtype=dtype) * (high - low) + (complex(low, low) if dtype.is_complex else low)
 
 
 @_drawing(prims.normal.default)
@@ -122,6 +124,11 @@ def _bernoulli(x: torch.Tensor, p: Any = None) -> torch.Tensor:
     if isinstance(p, torch.Tensor):
         require((p >= 0) & (p <= 1), "bernoulli needs probabilities between 0 and 1")
     return (torch.rand(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) < p).to(x.dtype)
+
+
+@_drawing(aten.geometric.default)
+def _geometric(x: torch.Tensor, p: float) -> torch.Tensor:
+    return ((-torch.rand(x.shape, dtype=torch.float64)).log1p() / math.log1p(-p)).floor().add(1).to(x.dtype)
 
 
 @_drawing(aten.multinomial.default)

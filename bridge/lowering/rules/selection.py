@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bridge.adapters.torch import decompositions, off_the_record
-from bridge.lowering.rules.common import aten, require
+from bridge.lowering.rules.common import aten, axis, require
 from bridge.lowering.table import decomposition
 
 _SUM, _MEAN, _MAX = range(3)  # The modes of an embedding bag.
@@ -41,6 +41,12 @@ def _without_wrapping(op: Any, position: int, *args: Any, **kwargs: Any) -> Any:
 
 for _op, _position in {aten.index_add: 2, aten.index_copy: 2, aten.max_unpool2d: 1, aten.max_unpool3d: 1}.items():
     decomposition(_op.default)(functools.partial(_without_wrapping, _op.default, _position))
+
+
+@decomposition(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    filling = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return aten.index_put(torch.atleast_1d(x), [*[None] * axis(dim, x.ndim), index.flatten()], filling).view(x.shape)
 
 
 @decomposition(aten.put.default)

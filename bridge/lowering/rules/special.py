@@ -13,7 +13,7 @@ import torch
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.lowering.from_jax import call_jax
-from bridge.lowering.rules.common import aten, floating, is_nan, spread, wide
+from bridge.lowering.rules.common import aten, floating, is_nan, spread, static, wide
 from bridge.lowering.table import decomposition, rule
 
 
@@ -57,11 +57,18 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     aten.special_i0e: _from_jax(jax.scipy.special.i0e),
     aten.special_i1e: functools.partial(hlo.unary, "chlo.bessel_i1e"),
     aten.special_ndtri: _from_jax(jax.scipy.special.ndtri),
-    aten.igamma: _from_jax(jax.lax.igamma),
-    aten.igammac: _from_jax(jax.lax.igammac),
 }
 for _op, _compute in _FUNCTIONS.items():
     rule(_op.default)(functools.partial(_in_double, _compute))
+
+
+def _incomplete_gamma(name: str, out: Spec, a: Tensor, x: Tensor) -> Tensor:
+    static(out.shape, f"the shape of aten.{name}")  # It holds a loop, which XLA cannot map over elements.
+    return _in_double(_from_jax(getattr(jax.lax, name)), out, a, x)
+
+
+for _name in ("igamma", "igammac"):
+    rule(getattr(aten, _name).default)(functools.partial(_incomplete_gamma, _name))
 
 
 @rule(aten.special_zeta.default)
