@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import bridge
-from bridge.ext import pytree
+from bridge import ext
 
 MODELS = {
     "distilgpt2": ("distilbert/distilgpt2", "GPT2LMHeadModel"),
@@ -63,7 +63,7 @@ def inputs_for(model: Any, batch: int = 2, length: int = 16) -> dict[str, torch.
 def tensors_in(result: Any) -> list[torch.Tensor]:
     """Every tensor of a model's result, those in its cache too."""
     found = []
-    for leaf in pytree.tree_leaves(result):
+    for leaf in ext.pytree.tree_leaves(result):
         if isinstance(leaf, torch.Tensor):
             found.append(leaf)
         elif hasattr(leaf, "__dict__") and not isinstance(leaf, type):

@@ -34,6 +34,7 @@ __all__ = [
 Schema = torch._C.FunctionSchema
 from_dlpack = torch._C._from_dlpack
 assert_true = torch._check
+python_assert = torch._assert
 
 _TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "export"})
 

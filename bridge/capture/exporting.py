@@ -49,15 +49,27 @@ class Captured:
 class _Root(torch.nn.Module):
     """What torch.export sees: flat tensors in and out, and the modules within reach as children."""
 
-    def __init__(self, run: Callable[..., Any], modules: Sequence[torch.nn.Module]) -> None:
+    def __init__(self, run: Callable[..., Any], environment: Environment) -> None:
         super().__init__()
         self.run = run
+        modules = environment.modules
         inner = {id(child) for module in modules for child in module.children()}
         self.reachable = torch.nn.ModuleList(module for module in modules if id(module) not in inner)
+        owned = {id(tensor) for tensor in (*self.parameters(), *self.buffers())}
+        self.loose: dict[int, str] = {}
+        """The buffer that stands for each tensor of a closure, a global or a plain attribute."""
+        for tensor in environment.tensors.values():
+            if id(tensor) not in owned and _is_dense_cpu(tensor) and not isinstance(tensor, FakeTensor):
+                self.loose[id(tensor)] = name = f"loose_{len(self.loose)}"
+                self.register_buffer(name, tensor.detach())
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        with recording():
+        with recording({key: getattr(self, name) for key, name in self.loose.items()}):
             return self.run(tensors)
+
+
+def _is_dense_cpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def require_dense_cpu(name: str, tensor: object) -> None:
@@ -94,21 +106,26 @@ def capture(
         template.require_plain("a result")
         results.append(template)
         flat, unwritten[:] = attributes.write_back(flat)
-        return tuple(flat)
+        return tuple(
+            value.view_as(value) if isinstance(value, torch.Tensor) and id(value) in root.loose else value
+            for value in flat
+        )
 
-    root = _Root(run, environment.modules)
+    root = _Root(run, environment)
 
     def export(*, with_gradients: bool) -> torch.export.ExportedProgram:
+        with explaining_failures(), keeping_custom_ops(), torch.inference_mode(False):
+            torch.set_grad_enabled(with_gradients)  # Leaving the inference mode restores it.
+            return torch.export.export(root, examples(), dynamic_shapes=dynamic.for_export(), strict=False)
+
+    def examples() -> tuple[torch.Tensor, ...]:
         # Fresh examples, since torch.export would take one tensor passed twice for one input.
-        examples = tuple(
+        return tuple(
             torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
             if keep_strides
             else torch.empty(shape, dtype=tensor.dtype, device="cpu")
             for tensor, shape in zip(tensors, dynamic.example_shapes(), strict=True)
         )
-        with explaining_failures(), keeping_custom_ops(), torch.inference_mode(False):
-            torch.set_grad_enabled(with_gradients)  # Leaving the inference mode restores it.
-            return torch.export.export(root, examples, dynamic_shapes=dynamic.for_export(), strict=False)
 
     is_inference_only = False
     with dynamic.naming_arguments():
@@ -121,7 +138,8 @@ def capture(
         warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
     convention = Convention.of_call(signature, leaves, results[-1])
     children = dict(root.named_modules(remove_duplicate=False))
-    captured = _adopt(exported, convention, environment.tensors, from_module(exported.graph_module, children), autocast)
+    graph = from_module(exported.graph_module, children)
+    captured = _adopt(exported, convention, graph, environment.tensors, root.loose, autocast)
     sizes = size_rules(exported, captured.graph, convention.tensors, dynamic)
     return dataclasses.replace(captured, sizes=sizes, is_inference_only=is_inference_only)
 
@@ -138,7 +156,7 @@ def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
     holes = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in returned]
     results = Template.split(pytree.tree_unflatten(holes, exported.call_spec.out_spec))[1]
     convention = Convention.of_call(signature, named_leaves(signature, args, kwargs), results)
-    captured = _adopt(exported, convention, {}, from_module(exported.graph_module))
+    captured = _adopt(exported, convention, from_module(exported.graph_module), {}, {})
     return dataclasses.replace(captured, sizes=size_rules(exported, captured.graph, convention.tensors))
 
 
@@ -153,13 +171,14 @@ def _is_literal(node: fx.Node) -> bool:
 def _adopt(
     exported: torch.export.ExportedProgram,
     convention: Convention,
-    known: Mapping[str, Any],
     original: fx.Graph,
+    known: Mapping[str, Any],
+    loose: Mapping[int, str],
     autocast: torch.dtype | None = None,
 ) -> Captured:
     """Put the call's tensors first, make literals constants, and drop the weights that nothing reads."""
     # torch.export passes some weights on as they are, and others as their `.data`.
-    names: dict[object, str] = {_memory(t): name for name, t in known.items() if t.layout is torch.strided}
+    names: dict[object, str] = {loose.get(id(t)) or _memory(t): name for name, t in known.items() if _is_dense_cpu(t)}
     names |= {id(tensor): name for name, tensor in known.items()}
     stored = {**exported.constants, **exported.state_dict}
     specs = dict(zip(placeholders(original), exported.graph_signature.input_specs, strict=True))
@@ -177,7 +196,7 @@ def _adopt(
     for node, spec in specs.items():
         if node not in values and (spec.target in written_targets or (node.users and not _is_literal(node))):
             tensor: Any = stored[spec.target or ""]
-            name = names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
+            name = names.get(spec.target) or names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
             if isinstance(tensor, FakeTensor):
                 raise BridgeError(f"the program keeps a tensor, {name}, from an earlier capture", fix="reset it")
             if name not in weights:

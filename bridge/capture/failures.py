@@ -71,6 +71,12 @@ def _explain(error: Exception) -> BridgeError:
     if "wrap unbacked SymInt" in text:
         cause = "torch.cond and its kin cannot use a number that .item() gave outside them"
         return BridgeError(cause, fix="call .item() inside the region, or use bridge.cond and bridge.while_loop")
+    if "found a fake tensor in the exported program" in text:
+        cause = "a tensor escapes the trace: through .data, out of a branch or a loop, or between nested vmaps"
+        return BridgeError(cause, fix="use .detach() for .data, and return what a region computes")
+    if outside := re.search(r"(\d+) not in range \[(\d+), (\w+)\]", text):
+        cause = f"an input has size {outside[1]}, outside its range in dynamic_shapes, {outside[2]} to {outside[3]}"
+        return BridgeError(cause.replace("int_oo", "any"), fix="pass a size in that range, or widen the Dim")
     if "Constraints violated" in text:
         reasons = [re.split(r"\. If you|\.? ?For more info", line)[0] for line in re.findall(r"^  - (.*)", text, re.M)]
         cause = "\n  ".join(["the program does not work for every size in dynamic_shapes:", *dict.fromkeys(reasons)])

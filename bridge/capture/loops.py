@@ -11,7 +11,6 @@ from torch import fx
 from bridge.capture.graphs import GraphBuilder, Rewriter, all_nodes, example, subgraph
 from bridge.capture.tracing import call_traced
 
-aten = torch.ops.aten
 higher_order = torch.ops.higher_order
 _LOOPS = ("scan", "map_impl", "associative_scan")
 
@@ -53,11 +52,7 @@ class _LoopRewriter(Rewriter):
         self, results: Sequence[Any], body: fx.Graph, start: Sequence[Any], xs: Sequence[Any], shared: Sequence[Any]
     ) -> list[Any]:
         stacked = results[len(start) :]
-        blanks = [
-            self.add("call_function", aten.zeros.default, (list(fake.shape),), {"dtype": fake.dtype}, val=fake)
-            for fake in stacked
-            if fake is not None
-        ]
+        blanks = [self._zeros(fake, [*xs, *start, *shared]) for fake in stacked if fake is not None]
 
         def step(inner: GraphBuilder, i: fx.Node, carry: list[Any], captured: list[Any]) -> list[Any]:
             rows = [_row(inner, x, i) for x in captured[: len(xs)]]
@@ -67,6 +62,10 @@ class _LoopRewriter(Rewriter):
 
         final = iter(self._counted(xs[0], 0, step, [*start, *blanks], [*xs, *shared]))
         return [None if fake is None else next(final) for fake in results]
+
+    def _zeros(self, fake: torch.Tensor, operands: Sequence[Any]) -> fx.Node:
+        """Dynamic sizes are computed from those of the loop's operands."""
+        return call_traced(self, lambda *_: torch.zeros(fake.shape, dtype=fake.dtype), *operands)
 
     def _prefixes(self, combine: fx.Graph, xs: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
         """Row i + 1 of the carry still holds the input when trip i replaces it."""

@@ -11,7 +11,15 @@ import torch
 import torch.fx.traceback
 from torch.overrides import TorchFunctionMode
 
-from bridge.adapters.torch import FakeTensor, HigherOrderOperator, as_overload, has_fake_kernel, is_custom, pytree
+from bridge.adapters.torch import (
+    FakeTensor,
+    HigherOrderOperator,
+    as_overload,
+    has_fake_kernel,
+    is_custom,
+    python_assert,
+    pytree,
+)
 from bridge.errors import BridgeError, user_line
 
 _state = threading.local()
@@ -20,6 +28,11 @@ _state = threading.local()
 def is_capturing() -> bool:
     """Whether this thread is inside `bridge.export`, and not inside Dynamo."""
     return not torch.compiler.is_dynamo_compiling() and getattr(_state, "depth", 0) > 0
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """What the trace knows a tensor as."""
+    return (getattr(_state, "fakes", None) or {}).get(id(tensor), tensor)
 
 
 def _is_run_time_integer(index: object) -> bool:
@@ -76,6 +89,38 @@ class _ScanningConstants(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _StandingIn(TorchFunctionMode):
+    """Swaps in fakes for the tensors of closures and globals. PyTorch would read and change the real ones."""
+
+    def __init__(self, fakes: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self.fakes = fakes
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            leaves, spec = pytree.tree_flatten((args, kwargs))
+            if any(id(leaf) in self.fakes for leaf in leaves):
+                swapped = [self.fakes.get(id(leaf), leaf) for leaf in leaves]
+                result = func(*(call := pytree.tree_unflatten(swapped, spec))[0], **(call[1] or {}))
+                # After `self.total += x`, the name must still mean the user's tensor.
+                return args[0] if args and result is swapped[0] else result
+        return func(*args, **(kwargs or {}))
+
+
+class _Asserting(TorchFunctionMode):
+    """PyTorch's traceable assert would read its tensor while capturing."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is python_assert and not torch.compiler.is_dynamo_compiling():
+            message = str(args[1]).replace("{}", "{ }")
+            return torch.ops.bridge.check(args[0].reshape(()).bool(), None, message, "AssertionError")
+        return func(*args, **(kwargs or {}))
+
+
 class _Locating(TorchFunctionMode):
     """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly."""
 
@@ -107,11 +152,25 @@ def require_fake_kernel(target: object) -> None:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again."""
+def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]:
+    """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again.
+
+    `fakes` stand in for real tensors, by their ids.
+    """
+    outer = getattr(_state, "fakes", None)
+    _state.fakes = outer if fakes is None else fakes
+    swapping = _StandingIn(_state.fakes) if _state.fakes else contextlib.nullcontext()
     _state.depth = getattr(_state, "depth", 0) + 1
     try:
-        with torch.fx.traceback.preserve_node_meta(), _RunTimeIndexing(), _ScanningConstants(), _Locating():
+        with (
+            torch.fx.traceback.preserve_node_meta(),
+            _RunTimeIndexing(),
+            _ScanningConstants(),
+            _Asserting(),
+            swapping,
+            _Locating(),
+        ):
             yield
     finally:
         _state.depth -= 1
+        _state.fakes = outer

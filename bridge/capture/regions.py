@@ -24,7 +24,7 @@ from bridge.adapters.torch import (
     traced_symbols,
     unknown_like,
 )
-from bridge.capture.recording import recording
+from bridge.capture.recording import recording, stand_in
 from bridge.capture.state import refusing_assignments
 
 Tensors = tuple[torch.Tensor, ...]
@@ -108,7 +108,7 @@ def _free_values(regions: Sequence[Region], arguments: Tensors) -> tuple[Any, ..
     finally:
         _rehearsal.free = None
     # Dynamo, tracing a nested torch.cond, has fake tensors of its own.
-    tensors = list(filter(is_traced_or_real, free.tensors.values()))
+    tensors = list(filter(is_traced_or_real, {id(t): t for t in map(stand_in, free.tensors.values())}.values()))
     for tensor in tensors:
         forget_constant(tensor)
     return (*tensors, *(known[symbol] for symbol in sorted(free.symbols & known.keys(), key=str)))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 from torch_mlir import ir
 
 from bridge import hlo
+from bridge.adapters.mlir import stablehlo
 from bridge.ir.context import before
 from bridge.ir.passes import register_pass
 from bridge.ir.walk import replace, walk
@@ -35,9 +37,46 @@ def _with_channels_last(op: ir.Operation) -> hlo.Tensor:
     return hlo.transpose(hlo.Tensor(moved.result), [order.index(dim) for dim in range(x.ndim)])
 
 
+def _without_reshape(op: ir.Operation) -> hlo.Tensor:
+    """IREE has no `dynamic_reshape`. New dimensions of size 1 are a broadcast, and anything else is a gather."""
+    x, sizes = map(hlo.Tensor, op.operands)
+    old, new = list(x.type.shape), list(op.result.type.shape)
+    shape = [n if n >= 0 else hlo.convert(hlo.pick(sizes, 0, dim), torch.int64) for dim, n in enumerate(new)]
+    kept = [dim for dim, n in enumerate(new) if n != 1]
+    if [new[dim] for dim in kept] == old and sum(n < 0 for n in old) == 1:
+        return hlo.broadcast_in_dim(x, shape, kept)
+    if not old:
+        return hlo.broadcast_to(x, shape)
+    shared = 0  # Trailing dimensions that do not change are gathered whole.
+    while shared + 1 < min(len(old), len(new)) and old[-1 - shared] == new[-1 - shared] >= 0:
+        shared += 1
+    leading = shape[: len(new) - shared]
+    position = hlo.iota(leading)
+    for dim in range(1, len(leading)):
+        position = position * leading[dim] + hlo.iota(leading, dim)
+    indices: list[hlo.Tensor] = []
+    for size in reversed(x.shape[1 : len(old) - shared]):
+        indices.insert(0, position % size)
+        position = position // size
+    # `hlo.gather` would stack the indices by reshaping them.
+    column = [*leading, 1]
+    columns = [hlo.broadcast_in_dim(index, column, range(len(leading))) for index in (position, *indices)]
+    indexed = list(range(len(columns)))
+    numbers = stablehlo.GatherDimensionNumbers.get(
+        offset_dims=list(range(len(leading), len(new))),
+        collapsed_slice_dims=indexed,
+        operand_batching_dims=[],
+        start_indices_batching_dims=[],
+        start_index_map=indexed,
+        index_vector_dim=len(leading),
+    )
+    operands, window = [x, hlo.concatenate(columns, len(leading))], [1] * len(indexed) + old[len(indexed) :]
+    return hlo.create("gather", op.result.type, operands, dimension_numbers=numbers, slice_sizes=window)
+
+
 @register_pass("portable-dynamic-ops")
 def portable_dynamic_ops(module: ir.Operation) -> None:
-    """Measure shapes in StableHLO, where CHLO's expansions use the shape dialect, and pool with channels last."""
+    """Rewrite dynamic reshapes and pooling, and the `shape.shape_of` that CHLO's expansions use."""
     for op in walk(module):
         if op.name == "shape.shape_of":
             with before(op):
@@ -47,3 +86,7 @@ def portable_dynamic_ops(module: ir.Operation) -> None:
             with before(op):
                 pooled = _with_channels_last(op)
             replace(op, [pooled.value])
+        elif op.name == "stablehlo.dynamic_reshape" and not op.result.type.has_static_shape:
+            with before(op):
+                reshaped = _without_reshape(op)
+            replace(op, [reshaped.value])

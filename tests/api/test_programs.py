@@ -28,6 +28,14 @@ def test_changed_and_replaced_weights_need_no_recompile():
     assert compiled.weight is model.weight
 
 
+def test_a_parameter_of_the_closure_is_a_weight():
+    weight = nn.Parameter(torch.ones(2))
+    derived = weight * 3
+    compiled = bridge.compile(lambda x: x * weight + derived[0] + x[weight.long()])
+    assert compiled(torch.ones(2)).tolist() == [5, 5]
+    assert compiled.latest.exported.weights["weight"] is weight
+
+
 def test_python_state_that_changes_is_captured_again():
     model, settings = nn.Dropout(1.0), {"shift": 1}
     compiled = bridge.compile(lambda x: model(x) + settings["shift"])

@@ -112,6 +112,7 @@ def test_asserts_raise_from_inside_regions_and_the_next_call_works():
     @bridge.compile
     def program(x, n):
         torch._check(n.item() >= 0)
+        torch._assert(n != 1, "not one")
         return bridge.cond(n > 0, lambda: bridge.for_loop(n, body, x), lambda: x)
 
     with pytest.raises(RuntimeError, match="too large") as caught:
@@ -119,6 +120,8 @@ def test_asserts_raise_from_inside_regions_and_the_next_call_works():
     assert "_assert_async" in blamed_code(caught.value)
     with pytest.raises(RuntimeError, match=">= 0"):
         program(torch.ones(2), torch.tensor(-1))
+    with pytest.raises(AssertionError, match="not one"):
+        program(torch.ones(2), torch.tensor(1))
     assert program(torch.ones(2), torch.tensor(2)).tolist() == [4, 4]
 
 

@@ -164,3 +164,22 @@ def test_state_in_plain_attributes_is_updated_or_reported():
         compiled(torch.ones(3, 2))
     with pytest.warns(bridge.BridgeWarning, match="does not update Counter.last"):
         bridge.export(Counter(lambda self, x: setattr(self, "last", x + 1)), (x,))
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
+def test_capture_neither_changes_nor_reads_a_tensor_of_the_closure(grad_mode):
+    total = torch.zeros(())
+
+    def grow():
+        total.add_(10)
+
+    def program(x):
+        total.add_(1)
+        bridge.cond(x > 0, grow)
+        return x.mul_(total.item()), torch.cond(x > 0, lambda: total * 2, lambda: -total, ()), total
+
+    compiled = bridge.compile(program)
+    with grad_mode():
+        assert [part.item() for part in compiled(torch.tensor(1.0))] == [11, 22, 11]
+        assert [part.item() for part in compiled(torch.tensor(-1.0))] == [-12, -12, 12]
+    assert total == 12
