@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from bridge.errors import BridgeError, BridgeWarning, CallbackWarning
+from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, GradientWarning
 
 if TYPE_CHECKING:
     from bridge import ext, hlo, kernels
@@ -23,7 +23,7 @@ _HOMES = {
 }
 _SUBMODULES = ("ext", "hlo", "kernels")
 
-__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", *_SUBMODULES]
+__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", "GradientWarning", *_SUBMODULES]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 

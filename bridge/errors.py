@@ -55,6 +55,10 @@ class CallbackWarning(BridgeWarning):
     """Part of a compiled program runs by a call back to PyTorch."""
 
 
+class GradientWarning(BridgeWarning):
+    """A gradient is not the one that a user might take it for."""
+
+
 def bridge_error_like(kind: type[BaseException]) -> type[BridgeError]:
     """A `BridgeError` that is also a `kind`, so that handlers written for eager PyTorch still catch it."""
     if issubclass(BridgeError, kind) or issubclass(kind, BridgeError):

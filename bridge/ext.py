@@ -2,50 +2,76 @@
 
 from torch_mlir import ir
 
-from bridge.adapters.torch import pytree
+from bridge.adapters.torch import is_tracing, pytree
+from bridge.autodiff.activity import Role, find_roles
+from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
+from bridge.autodiff.scopes import Scope
+from bridge.capture.control_flow import trip_count
+from bridge.capture.graphs import GraphBuilder, Rewriter, example, outputs, placeholders
+from bridge.capture.regions import rehearse
+from bridge.capture.tracing import call_traced
 from bridge.errors import bridge_error_like, hide_frames, user_line
 from bridge.ir.context import before, mlir_context, source_line
 from bridge.ir.dtypes import describe, element_type, torch_dtype
 from bridge.ir.passes import Pass, register_pass
 from bridge.ir.walk import blocks, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
+from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
 from bridge.ops.effects import check, random_bits, random_uniform
-from bridge.ops.opaque import Opaque, OpaqueType, cast, store_as_tensors, type_parameters
+from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
 from bridge.ops.registry import arguments_of, build_op, declare_op
 from bridge.runtime.memory import format_bytes, require_memory
 
 __all__ = [
+    "GraphBuilder",
     "Opaque",
+    "OpaqueGradient",
+    "OpaqueOperand",
     "OpaqueType",
     "Pass",
+    "Rewriter",
+    "Role",
+    "Scope",
     "arguments_of",
     "before",
+    "bind",
     "blocks",
     "bridge_error_like",
     "build_op",
     "call_jax",
+    "call_traced",
     "cast",
     "check",
     "declare_op",
     "describe",
     "element_type",
+    "example",
+    "find_roles",
     "format_bytes",
     "hide_frames",
     "ir",
+    "is_tracing",
     "mlir_context",
+    "opaque_kind",
     "operations",
+    "outputs",
+    "placeholders",
     "producer",
     "pytree",
     "random_bits",
     "random_uniform",
     "register_dialect",
+    "register_gradient",
+    "register_opaque_gradient",
     "register_pass",
+    "rehearse",
     "replace",
     "require_memory",
     "source_line",
     "store_as_tensors",
     "torch_dtype",
+    "trip_count",
     "type_parameters",
     "user_line",
     "users",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -78,6 +79,21 @@ def is_composite(op: OpOverload) -> bool:
     """Whether the op's kernel is itself written in other ops, which tracing sees."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return key in op.py_kernels or _has_kernel(op, key.name)
+
+
+def has_autograd_kernel(op: OpOverload) -> bool:
+    definition = torch._library.custom_ops._maybe_get_opdef(op)
+    if definition is not None:
+        return definition._backward_fn is not None
+    return is_composite(op) or _has_kernel(op, "Autograd") or _has_kernel(op, "AutogradCPU")
+
+
+def running_autograd_function() -> str | None:
+    """The name of the `torch.autograd.Function` whose forward method is running, if any."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not torch.autograd.Function.apply.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["cls"].__name__
 
 
 def has_fake_kernel(op: OpOverload) -> bool:

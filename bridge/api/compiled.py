@@ -12,7 +12,15 @@ from typing import Any, overload
 import torch
 
 from bridge.adapters.torch import is_tracing, share_module_state
-from bridge.api.exported import MOST_PROGRAMS, DynamicProgram, Program, export, of_users_program, require_callable
+from bridge.api.exported import (
+    MOST_PROGRAMS,
+    DynamicProgram,
+    Exported,
+    Program,
+    export,
+    of_users_program,
+    require_callable,
+)
 from bridge.api.options import Options, is_native
 from bridge.capture.convention import Template, signature_of
 from bridge.capture.dynamic import DynamicSizes
@@ -126,6 +134,11 @@ class CompiledFunction:
         """The ops of the latest call that run by a call back to PyTorch."""
         return self.latest.callbacks
 
+    @property
+    def backward(self) -> Exported:
+        """The backward program of the latest call."""
+        return self.latest.backward
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
 
@@ -183,7 +196,7 @@ class CompiledModule(torch.nn.Module):
         return self._compiled(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("latest", "mlir", "callbacks"):
+        if name in ("latest", "mlir", "callbacks", "backward"):
             return getattr(self._compiled, name)
         if "__wrapped__" not in vars(self):
             raise AttributeError(name)

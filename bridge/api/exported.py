@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ import torch
 from torch_mlir import ir
 
 from bridge.api import weights as weight_files
-from bridge.api.gradients import refusing_gradients
+from bridge.api.gradients import Derivative, Gradients
 from bridge.api.options import Options, is_native
 from bridge.capture.convention import Convention, Template, ir_name
 from bridge.capture.environment import Environment
@@ -95,6 +96,8 @@ class Exported:
         if stage == "fx":
             if self._captured is None:
                 raise BridgeError("a program read from IR has no fx stage", fix="ask for a later stage")
+            if self._captured.source is None:
+                return f"{self._captured.graph}\n"
             return self._captured.source.print_readable(print_output=False).rstrip() + "\n"
         with mlir_context():
             if stage == "kernels":
@@ -159,7 +162,22 @@ class Exported:
         with mlir_context():
             return parameters_of(self._modules["hybrid"])
 
-    def compile(self, target: str = "cpu") -> Program:
+    @property
+    def is_differentiable(self) -> bool:
+        return self._captured is not None
+
+    def differentiate(self, wanted: Sequence[bool] | None = None) -> Derivative:
+        """The `forward` and `backward` programs for the gradients of all of `main`'s arguments, or those `wanted`."""
+        if self._captured is None or self.sizes:
+            raise BridgeError("this program has no gradient to export", fix="export it from Python, with fixed sizes")
+        if wanted is None:
+            wanted = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters]
+        derived = dataclasses.replace(self._options, keep_whole=())
+        with mlir_context():
+            return Derivative(self._captured, wanted, self._options.gradient, lambda part: Exported.of(part, derived))
+
+    def compile(self, target: str = "cpu", *, quiet: bool = False) -> Program:
+        """`quiet` leaves out the warning about calls back."""
         stage = "runtime" if is_native(target) else "stablehlo"
         align_weights(self.weights.values())
         if self.sizes:
@@ -170,8 +188,8 @@ class Exported:
             for dialect in dialects_of(self._module("optimized")):
                 if dialect.check_runnable:
                     dialect.check_runnable(self._module("optimized"))
-            program = kind(self, Executable(self._module(stage)), self._callbacks(stage))
-        if program.callbacks:
+            program = kind(self, Executable(self._module(stage)), self._callbacks(stage), target)
+        if program.callbacks and not quiet:
             message = f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch"
             warnings.warn_explicit(message, CallbackWarning, *(user_line() or (__file__, 0)))
         return program
@@ -198,19 +216,28 @@ def _require_values(module: ir.Operation) -> None:
 class Program:
     """An exported program, compiled for one target. Call it with arguments like those it was exported with."""
 
-    def __init__(self, exported: Exported, executable: Executable, callbacks: list[str]) -> None:
+    def __init__(self, exported: Exported, executable: Executable, callbacks: list[str], target: str = "xla") -> None:
         self.exported = exported
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""
         self.mlir: Callable[..., str] = exported.mlir
-        self._executable = executable
+        self.executable = executable
+        self._gradients = Gradients(exported, target, executable, executable.written)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run([*self.exported.convention.flatten(args, kwargs), *self.exported.weights.values()])
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Call with a tensor for each argument of `main`, weights included."""
-        return self.exported.convention.results.fill(refusing_gradients(self._executable(tensors), tensors))
+        is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+        return self.exported.convention.results.fill((self._gradients if is_training else self.executable)(tensors))
+
+    @property
+    def backward(self) -> Exported:
+        """The backward program of the latest call that wanted gradients."""
+        if self._gradients.latest is None:
+            raise BridgeError("no call has wanted a gradient yet", fix="call it with a tensor that requires one")
+        return self._gradients.latest.backward
 
 
 class InferenceProgram(Program):
@@ -254,6 +281,14 @@ class DynamicProgram(Program):
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         return self.for_inputs(tensors).run(tensors)
+
+    @property
+    def backward(self) -> Exported:
+        if self._latest is None:
+            raise BridgeError(
+                "the program has not been called yet", fix="call it with a tensor that requires a gradient"
+            )
+        return self._latest.backward
 
 
 def of_users_program(captured: Captured, options: Options) -> Exported:

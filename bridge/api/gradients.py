@@ -1,13 +1,137 @@
-"""Results that depend on a tensor that requires a gradient must not pass for constants."""
+"""Making a compiled program's results differentiable, by a forward and a backward program."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from bridge.errors import BridgeError
+from bridge.autodiff.programs import Backward, Differentiated
+from bridge.capture.convention import Convention, Template
+from bridge.capture.exporting import Captured
+from bridge.capture.graphs import example, outputs
+from bridge.errors import BridgeError, GradientWarning, user_line
+from bridge.ir.context import mlir_context
+from bridge.ops.dialects import gradient_rewrites
+from bridge.runtime.executable import refuse_aliases
+
+if TYPE_CHECKING:
+    from bridge.api.exported import Exported, Program
+
+_WRONG_DRAWS = "a called-back kernel inside a branch or a loop draws random numbers, so its gradient would be wrong"
+
+
+def _tuple_of(count: int) -> Template:
+    return Template.split((torch.empty(0),) * count)[1]
+
+
+class Derivative:
+    """The two programs for one choice of the inputs whose gradients are `wanted`.
+
+    `forward` returns the results, the new values of mutated inputs, and then what it saves. A backward program takes
+    the saved tensors that it needs and the results' cotangents, and returns gradients.
+    """
+
+    def __init__(
+        self, captured: Captured, wanted: Sequence[bool], method: str, derive: Callable[[Captured], Exported]
+    ) -> None:
+        self._captured, self._derive = captured, derive
+        graph, self.failure = captured.graph, None
+        try:
+            for rewrite in gradient_rewrites(method):
+                graph = rewrite(graph, wanted)
+        except BridgeError as error:
+            graph, self.failure = captured.graph, error
+        self.split = Differentiated(graph, wanted, captured.written)
+        convention = dataclasses.replace(captured.convention, results=_tuple_of(len(outputs(self.split.forward))))
+        self.forward = derive(
+            dataclasses.replace(captured, graph=self.split.forward, convention=convention, written=[], source=None)
+        )
+
+    def export(self, backward: Backward) -> Exported:
+        given = len(backward.graph.find_nodes(op="placeholder")) - len(backward.reads)
+        names = [*(f"saved_{position}" for position in backward.reads), *(f"cotangent_{k}" for k in range(given))]
+        return self._derive(
+            Captured(backward.graph, Convention.positional(names, _tuple_of(len(backward.gives))), {}, [], None)
+        )
+
+    def require(self, given: Sequence[bool]) -> None:
+        """Raise if one of these results has no gradient."""
+        refusals = [error for position, error in self.split.refusals.items() if given[position]]
+        for error in filter(None, (self.failure, *refusals)):
+            raise error.with_traceback(None)
+
+    @functools.cached_property
+    def backward(self) -> Exported:
+        """The backward program for a cotangent of every result that has one."""
+        with mlir_context():
+            self.require(self.split.is_active)
+            return self.export(self.split.backward(self.split.complete))  # type: ignore[arg-type]
+
+
+class _Compiled:
+    """A `Derivative` for one target."""
+
+    def __init__(self, derivative: Derivative, target: str) -> None:
+        self.derivative, self.split, self.target = derivative, derivative.split, target
+        self.forward = derivative.forward.compile(target, quiet=True).executable
+        self.fakes = example(outputs(self.split.forward))[: len(self.split.is_active)]
+        self._backwards: dict[tuple[bool, ...], tuple[Backward, Program] | None] = {}
+
+    def backward(self, given: tuple[bool, ...]) -> tuple[Backward, Program] | None:
+        if given not in self._backwards:
+            with mlir_context():
+                self.derivative.require(given)
+                found = self.split.backward(given)
+                self._backwards[given] = (found, self.derivative.export(found).compile(self.target)) if found else None
+            for message, where in found.caveats.items() if found else ():
+                warnings.warn_explicit(message, GradientWarning, *(where or user_line() or (__file__, 0)))
+        return self._backwards[given]
+
+
+class _CompiledCall(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, compiled: _Compiled, *tensors: torch.Tensor) -> Any:
+        split, results = compiled.split, compiled.forward(tensors)
+        count = len(split.is_active)
+        context.compiled = compiled
+        context.set_materialize_grads(False)
+        context.save_for_backward(*(tensors[position] for position in split.saved_inputs), *results[count:])
+        constants = (y for y, flag in zip(results, split.is_active, strict=False) if not flag and torch.is_tensor(y))
+        context.mark_non_differentiable(*constants)
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            cause = "a compiled program has no second derivatives"
+            raise BridgeError(cause, fix="leave out create_graph=True, or differentiate the uncompiled function")
+        compiled: _Compiled = context.compiled
+        gradients: list[Any] = [None] * len(context.needs_input_grad)
+        given = tuple(flag and y is not None for y, flag in zip(cotangents, compiled.split.is_active, strict=True))
+        found = compiled.backward(given)
+        if found is None:  # Those results alone would need other tensors saved.
+            given = compiled.split.complete
+            found = compiled.backward(given)
+        assert found is not None
+        (backward, program), saved = found, context.saved_tensors
+        inputs = [saved[position] for position in backward.reads]
+        for cotangent, fake, flag in zip(cotangents, compiled.fakes, given, strict=True):
+            inputs += [torch.zeros(fake.shape, dtype=fake.dtype) if cotangent is None else cotangent] if flag else []
+        # A region is run again here, with the seed that it had; but a PyTorch kernel draws from torch's generator.
+        before = torch.get_rng_state() if program.callbacks else None
+        for position, gradient in zip(backward.gives, program.executable(inputs, _NO_SEED), strict=True):
+            gradients[1 + position] = gradient
+        if before is not None and not torch.equal(before, torch.get_rng_state()):
+            raise BridgeError(_WRONG_DRAWS, fix="give the op a lowering, or pass its random numbers in")
+        return tuple(gradients)
+
+
+_NO_SEED = torch.zeros((), dtype=torch.int64)  # A backward program takes its random state from what was saved.
 
 
 class _NoGradient(torch.autograd.Function):
@@ -17,10 +141,33 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
-        raise BridgeError("a compiled program has no gradient", fix="call the uncompiled function to differentiate it")
+        raise BridgeError("a program read from IR has no gradient", fix="compile it from its Python source")
 
 
-def refusing_gradients(results: list[Any], inputs: Sequence[torch.Tensor]) -> Sequence[Any]:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return _NoGradient.apply(results, *inputs)
-    return results
+class Gradients:
+    """Runs a program on inputs of which some require a gradient."""
+
+    def __init__(
+        self, exported: Exported, target: str, plain: Callable[..., list[Any]], written: Sequence[int]
+    ) -> None:
+        self._exported, self._target, self._plain, self._written = exported, target, plain, written
+        self._compiled: dict[tuple[bool, ...], _Compiled] = {}
+        self.latest: Derivative | None = None
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        if not self._exported.is_differentiable:
+            return _NoGradient.apply(self._plain(tensors), *tensors)
+        wanted = tuple(tensor.requires_grad for tensor in tensors)
+        if wanted not in self._compiled:
+            with mlir_context():
+                self._compiled[wanted] = _Compiled(self._exported.differentiate(wanted), self._target)
+        compiled = self._compiled[wanted]
+        self.latest = compiled.derivative
+        if not self._written:
+            return _CompiledCall.apply(compiled, *tensors)
+        refuse_aliases(compiled.forward.parameters, tensors, self._written)
+        results = _CompiledCall.apply(compiled, *tensors)
+        for position, value in zip(self._written, results[-len(self._written) :], strict=True):
+            with torch.set_grad_enabled(not (tensors[position].is_leaf and tensors[position].requires_grad)):
+                tensors[position].copy_(value)
+        return results[: -len(self._written)]

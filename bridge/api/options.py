@@ -18,6 +18,7 @@ from bridge.ir.files import write_atomically
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
+from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
 
 TARGETS = {"cpu": True, "xla": False}
 """Whether each target has the native kernels."""
@@ -43,6 +44,8 @@ class Options:
     """The sizes that may change from call to call, as for `torch.export.export`."""
     keep_whole: Sequence[Any] = ()
     """The ATen ops and the modules that stay in the IR as `stablehlo.composite`."""
+    gradient: str = DEFAULT_GRADIENT
+    """How to differentiate: by reversing the program, or by a method that a dialect offers."""
 
     @staticmethod
     def of(given: dict[str, object]) -> Options:
@@ -56,6 +59,7 @@ class Options:
                 "passes must be a list of passes or their names", fix="make one with @bridge.register_pass"
             )
         require_keepable(options.keep_whole)
+        gradient_rewrites(options.gradient)
         return options
 
     def pipeline(self) -> Pipeline:

@@ -18,7 +18,7 @@ from bridge.capture.dynamic import DynamicSizes, size_rules
 from bridge.capture.environment import Environment
 from bridge.capture.failures import MutatingRegionError, explaining_failures
 from bridge.capture.functionalize import functionalize, has_mutation
-from bridge.capture.graphs import GraphBuilder, from_module, placeholders
+from bridge.capture.graphs import GraphBuilder, drop_unused_operands, from_module, placeholders
 from bridge.capture.loops import with_counted_loops
 from bridge.capture.modes import without_modes
 from bridge.capture.recording import recording
@@ -26,6 +26,7 @@ from bridge.capture.regions import SYMBOLIC
 from bridge.capture.size_rules import SizeRules
 from bridge.capture.state import Attributes
 from bridge.errors import BridgeError, BridgeWarning, user_line
+from bridge.ops.dialects import graph_rewrites
 
 
 @dataclasses.dataclass
@@ -37,7 +38,7 @@ class Captured:
     convention: Convention
     weights: dict[str, torch.Tensor]
     written: list[int]
-    source: fx.GraphModule
+    source: fx.GraphModule | None
     sizes: SizeRules | None = None
     """Which sizes the graph holds for, if some are dynamic."""
     works_in_place: bool = False
@@ -215,5 +216,7 @@ def _adopt(
         elif not isinstance(result.arg, ConstantArgument):
             results.append(value)
     plain = with_counted_loops(without_modes(builder.finish(results), autocast))
+    for rewrite in (drop_unused_operands, *graph_rewrites()):
+        rewrite(plain)
     graph, written = functionalize(plain)
     return Captured(graph, convention, weights, written, exported.graph_module, works_in_place=has_mutation(plain))

@@ -116,10 +116,11 @@ class _Functionalizer(Rewriter):
         if view.call is None:
             return self.values[view.parent]
         args, kwargs = fx.map_arg((view.call.args, view.call.kwargs), self.values.__getitem__)
-        result = self.add("call_function", view.op, args, kwargs, val=view.call.meta["val"])
+        no_grad = bool(view.call.meta.get("no_grad"))
+        result = self.add("call_function", view.op, args, kwargs, val=view.call.meta["val"], no_grad=no_grad)
         if view.item is None:
             return result
-        return self.add("call_function", operator.getitem, (result, view.item), val=node.meta["val"])
+        return self.add("call_function", operator.getitem, (result, view.item), val=node.meta["val"], no_grad=no_grad)
 
     def _note_view(self, node: fx.Node, view: _View) -> None:
         # Skipping the steps that change nothing keeps a long run of in-place ops from forming a long chain.
@@ -130,14 +131,21 @@ class _Functionalizer(Rewriter):
         self.read_at[node] = self.writes.get(self.bases[node], 0)
 
     def _write(self, target: fx.Node, value: fx.Node) -> None:
-        chain = []
-        while True:
+        # Autograd does not see a write under no_grad or through detach(): the tensor keeps its history.
+        chain, is_unseen = [], bool(self.origin.get("no_grad"))
+        while target in self.views:
             value = self.add("call_function", aten.alias.default, (value,), val=target.meta["val"])
-            chain.append((target, value))
-            if target not in self.views:
-                break
+            chain += [] if is_unseen else [(target, value)]
+            is_unseen |= self.views[target].op is aten.detach.default
             value = self._updated_parent(target, value)
             target = self.views[target].parent
+        op, args = (aten.copy.default, (self.values[target], value)) if is_unseen else (aten.alias.default, (value,))
+        chain.append(
+            (
+                target,
+                self.add("call_function", op, args, val=target.meta["val"], no_grad=False, is_unseen_write=is_unseen),
+            )
+        )
         self.writes[target] = self.writes.get(target, 0) + 1
         for node, new in chain:
             self.values[node], self.read_at[node] = new, self.writes[target]
@@ -258,8 +266,9 @@ class _Functionalizer(Rewriter):
             cause = f"{op} resizes the tensor that it writes"
             raise BridgeError(cause, fix="use the op's result, without out=").at(node.meta["line"])
         self._write(target, result)
+        value = self.read(target)
         self._note_view(node, _View(target))
-        return self.values[target]
+        return value
 
     def _call(self, op: OpOverload, args: Any, kwargs: Any) -> fx.Node:
         fake_args, fake_kwargs = example((args, kwargs))

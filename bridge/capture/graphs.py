@@ -8,6 +8,7 @@ output is a flat list.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,8 +21,9 @@ from bridge.adapters.torch import pytree
 from bridge.errors import SourceLine, innermost_user_line
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_INHERITED_META = ("line", "no_grad", "modules")
-_KEPT_META = ("val", "attribute", *_INHERITED_META)
+_AUTOGRAD_FUNCTION = re.compile(r", in (\w+)\.apply\n")
+_INHERITED_META = ("line", "no_grad", "modules", "autograd_function")
+_KEPT_META = ("val", "attribute", "is_unseen_write", *_INHERITED_META)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,10 +156,28 @@ class _Adopter(Rewriter):
             return results
         stack = node.meta.get("nn_module_stack") or {}
         calls = tuple(ModuleCall(key, str(kind), self.children.get(path)) for key, (path, kind) in stack.items())
-        return self.copy(node, self.read, line=self.line, modules=calls or None)
+        function = _AUTOGRAD_FUNCTION.search(node.meta.get("stack_trace") or "")
+        return self.copy(
+            node, self.read, line=self.line, modules=calls or None, autograd_function=function and function[1]
+        )
 
 
 def from_module(module: fx.GraphModule, children: Mapping[str, torch.nn.Module] | None = None) -> fx.Graph:
     """One of PyTorch's graphs in this form. `children` has the modules that were traced, by their paths."""
     adopter = _Adopter(module, children or {})
     return adopter.finish(adopter.run(module.graph))
+
+
+def drop_unused_operands(graph: fx.Graph) -> None:
+    """Capture passes a region every tensor that it touches, even if only to ask for its shape."""
+    for node in graph.nodes:
+        if (inner := subgraph(node)) is not None:
+            drop_unused_operands(inner)
+        elif node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+            operands: Any = node.args[3]
+            regions = list(filter(None, map(subgraph, node.args)))
+            slots = list(zip(*(placeholders(region)[::-1] for region in regions), strict=True))[: len(operands)][::-1]
+            is_used = [any(slot.users for slot in column) for column in slots]
+            node.update_arg(3, tuple(itertools.compress(operands, is_used)))
+            for slot in (slot for column, flag in zip(slots, is_used, strict=True) if not flag for slot in column):
+                slot.graph.erase_node(slot)

@@ -19,6 +19,7 @@ from bridge.adapters.torch import (
     is_custom,
     python_assert,
     pytree,
+    running_autograd_function,
 )
 from bridge.errors import BridgeError, user_line
 
@@ -132,7 +133,10 @@ class _Locating(TorchFunctionMode):
         meta, where = torch.fx.traceback.get_current_meta(), user_line()
         outer = meta.get("stack_trace")
         if where:
-            meta["stack_trace"] = f'  File "{where.file}", line {where.line}, in forward\n    \n'
+            # Gradients are off inside an autograd function, and the graph shows nothing else of it.
+            function = None if torch.is_grad_enabled() else running_autograd_function()
+            name = f"{function}.apply" if function else "forward"
+            meta["stack_trace"] = f'  File "{where.file}", line {where.line}, in {name}\n    \n'
         try:
             return func(*args, **(kwargs or {}))
         except Exception:

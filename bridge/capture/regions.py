@@ -152,3 +152,15 @@ def capture_while(test: Region, body: Region, carry: Tensors) -> Tensors:
     free, count = _free_values([test, body], carry), len(carry)
     with below_autograd():
         return tuple(torch.ops.higher_order.while_loop(_traced(test, count), _traced(body, count), carry, free))
+
+
+def rehearse(function: Callable[[], Any]) -> Any:
+    """During capture, the fake results of a call that leaves no trace: the way to learn their shapes."""
+    if getattr(_rehearsal, "free", None) is not None or torch.compiler.is_dynamo_compiling():
+        return function()
+    _rehearsal.free = _FreeValues()
+    try:
+        with off_the_record():
+            return function()
+    finally:
+        _rehearsal.free = None

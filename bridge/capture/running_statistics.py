@@ -36,6 +36,6 @@ def updated(op: Any, name: str, old: torch.Tensor, x: torch.Tensor, momentum: fl
     """The statistic `name` after the batch `x`."""
     each_instance = op is aten.instance_norm.default
     dims = [*([] if each_instance else [0]), *range(2, x.ndim)]
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     seen = x.mean(dims) if name == "running_mean" else x.var(dims)
     return (old * (1 - momentum) + (seen.mean(0) if each_instance else seen) * momentum).to(old.dtype)

@@ -27,11 +27,6 @@ _TO_LLVM = (
 _libraries: dict[str, Library] = {}
 
 
-def vector_bytes() -> int:
-    """The width of this CPU's vectors."""
-    return {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
-
-
 def _field(structure: Pointer, field: Any, dtype: torch.dtype = torch.int64) -> Pointer:
     return (structure.view(torch.int8) + field.offset).view(dtype)
 

@@ -210,23 +210,6 @@ def trailing_zeros(x: Value) -> Value:
     return unary("cttz", x)
 
 
-def vector_sum(x: Value) -> Value:
-    adding, unordered = ir.Attribute.parse("#vector.kind<add>"), ir.Attribute.parse("#arith.fastmath<reassoc>")
-    return Value(emit("vector.reduction", value_type(x.dtype), x.ir, kind=adding, fastmath=unordered))
-
-
-def permute(x: Value, order: Value) -> Value:
-    """Lane k of the result is lane `order[k]` of `x`. LLVM turns this pattern into one instruction."""
-    result = emit("llvm.mlir.poison", x.type)
-    source, indices = x.ir, order.ir
-    for lane in range(x.lanes or 0):
-        position = constant(lane).ir
-        index = emit("llvm.extractelement", value_type(order.dtype), indices, position)
-        element = emit("llvm.extractelement", value_type(x.dtype), source, index)
-        result = emit("llvm.insertelement", x.type, result, element, position)
-    return Value(result)
-
-
 class Pointer:
     """The address of elements of one dtype. Indexing loads and stores one, and nothing checks the bounds."""
 
@@ -265,12 +248,6 @@ class Pointer:
     def __setitem__(self, offset: Value | int, value: Operand) -> None:
         stored = _as_value(value, self.dtype, None)
         emit("llvm.store", None, stored.ir, (self + offset).ir, alignment=_i64(self.dtype.itemsize))
-
-    def prefetch(self) -> None:
-        def i32(number: int) -> ir.Attribute:
-            return ir.IntegerAttr.get(element_type(torch.int32), number)
-
-        emit("llvm.intr.prefetch", None, self.ir, rw=i32(0), hint=i32(2), cache=i32(1))
 
 
 class Buffer(Pointer):

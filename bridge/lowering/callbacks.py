@@ -15,7 +15,7 @@ from bridge.ir.context import before, source_line
 from bridge.ir.passes import register_pass
 from bridge.ir.walk import walk
 from bridge.ops.definition import OpDefinition
-from bridge.ops.effects import CHECK, DRAW
+from bridge.ops.effects import EFFECTS
 from bridge.ops.lists import replace_results, result_types
 from bridge.ops.opaque import opaque_kind
 from bridge.ops.registry import definition_named
@@ -73,7 +73,7 @@ def call_back(module: ir.Operation) -> None:
     """Replace every custom op that is left by a call to its PyTorch kernel."""
     for op in walk(module):
         definition = definition_named(op.name)
-        if definition is not None and op.name not in (CHECK, DRAW):
+        if definition is not None and op.name not in EFFECTS:
             with before(op):
                 results = _call_back(op, definition)
             replace_results(op, results)

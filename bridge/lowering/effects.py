@@ -15,7 +15,7 @@ from bridge.ir.walk import blocks, main_function, operations, replace, set_opera
 from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
 from bridge.lowering.signature import SEED, STATUS
-from bridge.ops.effects import CHECK, DRAW, STRIDE, mix
+from bridge.ops.effects import CHECK, DRAW, GET_STATE, SET_STATE, STRIDE, mix
 from bridge.ops.registry import arguments_of
 
 COMPOSITE = "stablehlo.composite"
@@ -30,7 +30,7 @@ def _decomposition(composite: ir.Operation) -> ir.Operation:
 
 
 def _effect(op: ir.Operation) -> str | None:
-    if op.name == DRAW:
+    if op.name in (DRAW, GET_STATE, SET_STATE):
         return SEED
     return STATUS if op.name == CHECK or is_callback(op) else None
 
@@ -66,6 +66,11 @@ class _Threader:
         if op.name == DRAW:
             state[SEED] = state[SEED] + STRIDE
             return [mix(state[SEED]).value]
+        if op.name == GET_STATE:
+            return [state[SEED].value]
+        if op.name == SET_STATE:
+            state[SEED] = hlo.Tensor(op.operands[0])
+            return []
         if op.name == CHECK:
             state[STATUS] = self._check(op, state[STATUS])
             return []

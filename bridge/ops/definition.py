@@ -40,6 +40,7 @@ class Declaration:
     results: Mapping[int, OpaqueType] = dataclasses.field(default_factory=dict)
     consumes: bool = True
     verify: Callable[..., None] | None = None
+    is_random: Callable[..., bool] | None = None
 
 
 def _slot(op: OpOverload, argument: Any) -> Slot:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+from torch import fx
 from torch_mlir import ir
 
 from bridge.errors import BridgeError, summary
@@ -13,6 +14,8 @@ from bridge.ir.passes import Pass
 from bridge.ir.walk import dialects_in
 
 ENTRY_POINTS = "hlo_bridge.dialects"
+DEFAULT_GRADIENT = "adjoint"
+GradientRewrite = Callable[[fx.Graph, Sequence[bool]], fx.Graph]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Dialect:
     lower: Sequence[Pass]
     lower_native: Sequence[Pass]
     check_runnable: Callable[[ir.Operation], None] | None
+    rewrite_graph: Callable[[fx.Graph], None] | None
+    gradient_methods: Mapping[str, GradientRewrite]
 
 
 _dialects: dict[str, Dialect] = {}
@@ -34,15 +39,31 @@ def register_dialect(
     lower: Sequence[Pass] = (),
     lower_native: Sequence[Pass] | None = None,
     check_runnable: Callable[[ir.Operation], None] | None = None,
+    rewrite_graph: Callable[[fx.Graph], None] | None = None,
+    gradient_methods: Mapping[str, GradientRewrite] | None = None,
 ) -> None:
     """Give the passes to run on every program that has an op of this dialect.
 
     `optimize` yields the `optimized` stage. `lower` goes to StableHLO alone, and `lower_native` takes its place for the
     `cpu` target. `check_runnable(module)` raises if this machine cannot run a program that it may still export.
+    `rewrite_graph(graph)` edits every captured FX graph in place. `gradient_methods` names more values of the option
+    `gradient`, each with a function from a graph and its inputs' `requires_grad` to the graph to differentiate.
     """
     if name in _dialects:
         raise BridgeError(f"the dialect {name} is registered already", fix="register each dialect once")
-    _dialects[name] = Dialect(name, optimize, lower, lower if lower_native is None else lower_native, check_runnable)
+    native = lower if lower_native is None else lower_native
+    _dialects[name] = Dialect(name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {})
+
+
+def graph_rewrites() -> list[Callable[[fx.Graph], None]]:
+    return [dialect.rewrite_graph for dialect in _dialects.values() if dialect.rewrite_graph]
+
+
+def gradient_rewrites(method: str) -> list[GradientRewrite]:
+    known = {DEFAULT_GRADIENT, *(name for dialect in _dialects.values() for name in dialect.gradient_methods)}
+    if method not in known:
+        raise BridgeError(f"there is no gradient method {method!r}", fix=f"use one of {', '.join(sorted(known))}")
+    return [dialect.gradient_methods[method] for dialect in _dialects.values() if method in dialect.gradient_methods]
 
 
 def dialects_of(module: ir.Operation) -> list[Dialect]:

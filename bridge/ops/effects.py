@@ -11,6 +11,8 @@ from bridge.errors import BridgeError, bridge_error_like
 from bridge.ops.registry import build_op, declare_op
 
 CHECK, DRAW = "bridge.check", "bridge.draw"
+GET_STATE, SET_STATE = "bridge.random_state", "bridge.set_random_state"
+EFFECTS = (CHECK, DRAW, GET_STATE, SET_STATE)
 _ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "ZeroDivisionError")
 # SplitMix64's increment and multipliers, as signed 64-bit numbers.
 STRIDE = 0x9E3779B97F4A7C15 - 2**64
@@ -41,6 +43,11 @@ def counting(counter: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
     return counter < count
 
 
+def _verify_state(state: hlo.Tensor) -> None:
+    if repr(state) != "i64[]":
+        raise BridgeError("it takes a tensor<i64>")
+
+
 def _verify_check(ok: hlo.Tensor, value: hlo.Tensor | None, message: str, error: str) -> None:
     if repr(ok) != "bool[]" or (value is not None and repr(value) != "i64[]"):
         raise BridgeError("it takes a tensor<i1> and perhaps a tensor<i64>")
@@ -49,6 +56,13 @@ def _verify_check(ok: hlo.Tensor, value: hlo.Tensor | None, message: str, error:
 _check.register_fake(lambda ok, value, message, error: None)
 _draw.register_fake(lambda: torch.empty((), dtype=torch.int64))
 counting.register_fake(lambda counter, count: counter.new_empty((), dtype=torch.bool))
+# With these a backward program repeats the draws of a region. They have no meaning in eager.
+_library = torch.library.Library("bridge", "FRAGMENT")
+_library.define("random_state() -> Tensor")
+_library.define("set_random_state(Tensor state) -> ()")
+torch.library.register_fake("bridge::random_state", lambda: torch.empty((), dtype=torch.int64), lib=_library)
+torch.library.register_fake("bridge::set_random_state", lambda state: None, lib=_library)
+declare_op(torch.ops.bridge.set_random_state, verify=_verify_state)
 declare_op(_check, verify=_verify_check)
 
 

@@ -38,16 +38,22 @@ def declare_op(
     results: Mapping[int, OpaqueType] | None = None,
     consumes: bool = True,
     verify: Callable[..., None] | None = None,
+    is_random: Callable[..., bool] | None = None,
 ) -> None:
     """Say what an op's schema cannot, before the op is first compiled.
 
     `operands` and `results` give opaque types, by name and by position. With `consumes=False` the op only looks at its
     opaque operands. `verify` takes the op's arguments, with IR values for tensors, and raises if they are wrong.
+    `is_random` takes them by name, and says whether the call draws random numbers; without it, any call may.
     """
     target = overload(op)
     if str(schema(target)) in _by_signature:
         raise BridgeError(f"{target} has been compiled already", fix="declare an op right after defining it")
-    _declarations[target.name()] = Declaration(operands or {}, results or {}, consumes, verify)
+    _declarations[target.name()] = Declaration(operands or {}, results or {}, consumes, verify, is_random)
+
+
+def declaration_of(op: Any) -> Declaration:
+    return _declarations.get(op.name(), Declaration())
 
 
 def _preferred_name(op: OpOverload) -> str:
@@ -62,7 +68,7 @@ def definition_of(op: OpOverload) -> OpDefinition:
             preferred = _preferred_name(op)
             names = itertools.chain([preferred], (f"{preferred}_{number}" for number in itertools.count(2)))
             name = next(name for name in names if name not in _by_name)
-            definition = OpDefinition(name, op, _declarations.get(op.name(), Declaration()))
+            definition = OpDefinition(name, op, declaration_of(op))
             definition.load()
             attach_verifier(definition)
             _by_signature[signature] = _by_name[name] = definition

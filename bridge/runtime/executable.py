@@ -84,6 +84,14 @@ def _compile(module: ir.Operation) -> XlaProgram:
     return program
 
 
+def refuse_aliases(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:
+    storages = [storage_key(tensor) for tensor in tensors]
+    for position in written:
+        if storages.count(storages[position]) > 1:
+            cause = f"the program changes {parameters[position].name}, which shares memory with another input"
+            raise BridgeError(cause, fix="pass a .clone() for one of them")
+
+
 class Executable:
     """Takes a tensor for each of `parameters`, updates those that the program mutates, and returns its results."""
 
@@ -94,7 +102,7 @@ class Executable:
         self._lenders = [buffer_maker(p.shape, numpy_dtype(p.dtype)) for p in self.parameters]  # type: ignore[arg-type]
         self._lend_seed = buffer_maker((), "int64") if len(arguments) > len(self.parameters) else None
         self._has_status = bool(results) and signature.STATUS in results[-1]
-        self._written = [roles[signature.WRITES].value for roles in results if signature.WRITES in roles]
+        self.written = [roles[signature.WRITES].value for roles in results if signature.WRITES in roles]
         self._numbers = [position for position, roles in enumerate(results) if signature.NUMBER in roles]
         checks = module.attributes.get(signature.CHECKS, ())
         self._checks = [{entry.name: entry.attr.value for entry in check} for check in checks]
@@ -104,8 +112,8 @@ class Executable:
             raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
         for parameter, tensor in zip(self.parameters, tensors, strict=True):
             parameter.check(tensor)
-        if self._written:
-            self._refuse_aliases(tensors)
+        if self.written:
+            refuse_aliases(self.parameters, tensors, self.written)
         buffers = [lend(to_numpy(tensor)) for lend, tensor in zip(self._lenders, tensors, strict=True)]
         if self._lend_seed:
             buffers.append(self._lend_seed((new_seed() if seed is None else seed).numpy()))
@@ -116,20 +124,13 @@ class Executable:
             raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
         if self._has_status:
             self._raise_on_failure(*results.pop().tolist())
-        if self._written:
+        if self.written:
             with torch.no_grad():
-                for position in reversed(self._written):
+                for position in reversed(self.written):
                     tensors[position].copy_(results.pop())
         for position in self._numbers:
             results[position] = results[position].item()
         return results
-
-    def _refuse_aliases(self, tensors: Sequence[torch.Tensor]) -> None:
-        storages = [storage_key(tensor) for tensor in tensors]
-        for position in self._written:
-            if storages.count(storages[position]) > 1:
-                cause = f"the program changes {self.parameters[position].name}, which shares memory with another input"
-                raise BridgeError(cause, fix="pass a .clone() for one of them")
 
     def _raise_on_failure(self, number: int, value: int) -> None:
         if number == RAISED:

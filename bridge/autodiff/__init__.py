@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation of a captured graph. PyTorch supplies each op's formula; regions are reversed here."""

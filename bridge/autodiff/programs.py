@@ -1,0 +1,134 @@
+"""Splitting a graph and its gradient into a forward program and a backward one."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.adapters.torch import OpOverload, is_custom, pytree
+from bridge.autodiff import regions  # noqa: F401  Importing it enters its rules.
+from bridge.autodiff.activity import Role
+from bridge.autodiff.randomness import DETERMINISTIC
+from bridge.autodiff.scopes import Scope, live_nodes
+from bridge.autodiff.sweep import Caveats, Sweep
+from bridge.capture.decompose import decompose
+from bridge.capture.graphs import GraphBuilder, example, outputs, placeholders
+from bridge.errors import BridgeError
+
+_SMALL = 1024
+
+
+def _is_cheaper_to_repeat(node: fx.Node) -> bool:
+    """Each saved tensor costs a buffer and a hand-over, which is more than a view or a tiny op does."""
+    if node.target is operator.getitem:
+        return _is_cheaper_to_repeat(node.all_input_nodes[0])
+    if node.op != "call_function":
+        return node.op == "get_attr"
+    if not isinstance(node.target, OpOverload):
+        return not isinstance(example(node), torch.Tensor | list | tuple)  # Arithmetic on numbers.
+    if is_custom(node.target) or torch.Tag.nondeterministic_seeded in node.target.tags:
+        return False
+    tensors = [
+        fake for fake in pytree.tree_leaves(example([node, node.all_input_nodes])) if isinstance(fake, torch.Tensor)
+    ]
+    return node.target.is_view or not node.all_input_nodes or all(fake.numel() <= _SMALL for fake in tensors)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """`graph` goes from the saved tensors at `reads`, and the cotangents, to the gradients of the inputs at `gives`."""
+
+    graph: fx.Graph
+    reads: list[int]
+    gives: list[int]
+    caveats: Caveats
+
+
+class Differentiated:
+    """`forward` returns the graph's outputs and then more tensors. Those are to be saved, after the `saved_inputs`."""
+
+    def __init__(self, graph: fx.Graph, wanted: Sequence[bool], written: Sequence[int]) -> None:
+        graph = decompose(graph, DETERMINISTIC)
+        self._scope = Scope()
+        self._inputs = self._scope.inputs(example(placeholders(graph)))
+        self._sweep = Sweep(self._scope, graph, self._inputs, [Role(flag) for flag in wanted], {})
+        self._results = self._sweep.forward()
+        self._forward = set(self._scope.graph.nodes)
+        self.is_active = [self._sweep.role(value).is_active for value in outputs(graph)]
+        self.refusals: dict[int, BridgeError] = {}
+        """Why a result that depends on a wanted input has no gradient."""
+        self._reversed: dict[tuple[bool, ...], Any] = {}
+        self.complete = self._largest_differentiable_set()
+        """The results that have a gradient."""
+        needed = self._reverse(self.complete)[3]
+        # An input that the program overwrites is saved as a copy.
+        self.saved_inputs = [k for k, node in enumerate(self._inputs) if node in needed and k not in written]
+        inputs = [self._inputs[position] for position in self.saved_inputs]
+        extras = [node for node in needed if node not in inputs]
+        self._saved = [*inputs, *extras]
+        self.forward = self._forward_graph([*self._results, *extras])
+
+    def _largest_differentiable_set(self) -> tuple[bool, ...]:
+        try:
+            self._reverse(tuple(self.is_active))
+        except BridgeError:
+            for position in (position for position, flag in enumerate(self.is_active) if flag):
+                try:
+                    self._reverse(tuple(k == position for k in range(len(self.is_active))))
+                except BridgeError as error:
+                    self.refusals[position] = error
+        return tuple(flag and position not in self.refusals for position, flag in enumerate(self.is_active))
+
+    def _reverse(self, given: tuple[bool, ...]) -> tuple[list[Any], list[Any], Caveats, list[fx.Node]]:
+        """The cotangents, the gradients, the caveats, and the forward values that the gradients need."""
+        if given not in self._reversed:
+            scope, self._sweep.caveats = self._scope, {}
+            cotangents = [
+                scope.inputs([example(y)])[0] if flag else None for y, flag in zip(self._results, given, strict=True)
+            ]
+            gradients = self._sweep.backward(cotangents)
+            self._forward.update(self._sweep.saves.values())
+            self._reversed[given] = cotangents, gradients, self._sweep.caveats, self._frontier(gradients)
+        return self._reversed[given]
+
+    def _frontier(self, gradients: Sequence[Any]) -> list[fx.Node]:
+        needed, saved = set(filter(None, gradients)), []
+        for node in reversed(self._scope.graph.nodes):
+            if node in needed:
+                if node in self._forward and not _is_cheaper_to_repeat(node):
+                    saved.append(node)
+                else:
+                    needed.update(node.all_input_nodes)
+        return saved[::-1]
+
+    def _forward_graph(self, results: list[Any]) -> fx.Graph:
+        """All of the original, effects included, but only those saves that are used."""
+        builder, values = GraphBuilder(), dict[fx.Node, Any]()
+        unused = set(self._sweep.saves.values()) - set(live_nodes(self._scope.graph, results))
+        for node in self._scope.graph.nodes:
+            if node in self._forward and node not in unused:
+                values[node] = builder.copy(node, values.__getitem__)
+        return builder.finish(fx.map_arg(results, values.__getitem__))
+
+    def backward(self, given: tuple[bool, ...]) -> Backward | None:
+        """The program for cotangents of these results alone; None if it needs something that was not saved."""
+        cotangents, gradients, caveats, frontier = self._reverse(given)
+        if not set(frontier) <= set(self._saved):
+            return None
+        builder, inputs = GraphBuilder(), [*frontier, *filter(None, cotangents)]
+        values: dict[fx.Node, Any] = dict(zip(inputs, builder.inputs(example(inputs)), strict=True))
+        needed = set(filter(None, gradients))
+        for node in reversed(self._scope.graph.nodes):
+            if node in needed and node not in values:
+                needed.update(node.all_input_nodes)
+        for node in self._scope.graph.nodes:
+            if node in needed and node not in values:
+                values[node] = builder.copy(node, values.__getitem__)
+        gives = [position for position, gradient in enumerate(gradients) if gradient is not None]
+        graph = builder.finish([values[gradients[position]] for position in gives])
+        return Backward(graph, [self._saved.index(node) for node in frontier], gives, caveats)

@@ -1,0 +1,91 @@
+"""The gradient of one op: PyTorch's own formula, traced, or a rule that a dialect registered."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from bridge.adapters.torch import OpOverload, has_autograd_kernel, is_custom, pytree
+from bridge.errors import BridgeError
+from bridge.ops.definition import unbind
+from bridge.ops.opaque import OpaqueType
+from bridge.ops.registry import overload
+
+
+class OpaqueOperand(NamedTuple):
+    """What a gradient rule gets for an opaque operand. The backward program never sees the value itself."""
+
+    saved: torch.Tensor
+    """Its `OpaqueGradient.save`, which costs nothing if the rule does not use it."""
+    cotangent: torch.Tensor | None
+    """For an op that only looks at the operand, the cotangent so far. The rule returns the next one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OpaqueGradient:
+    """How values of an opaque type are kept for a backward program, and what their cotangents are; all in torch ops."""
+
+    save: Callable[[torch.Tensor], torch.Tensor]
+    restore: Callable[[torch.Tensor], torch.Tensor]
+    zero: Callable[[torch.Tensor], torch.Tensor]
+    """From a saved value, its zero cotangent."""
+    add: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientRule:
+    function: Callable[..., Mapping[str, Any]]
+    caveat: Callable[..., str | None] | None
+
+
+# PyTorch has a formula only for the in-place twins of these.
+_STAND_INS: dict[OpOverload, Callable[..., Any]] = {
+    torch.ops.aten.copy.default: lambda old, new, *_: old.clone().copy_(new),
+}
+opaque_gradients: dict[OpaqueType, OpaqueGradient] = {}
+gradient_rules: dict[OpOverload, GradientRule] = {}
+
+
+def register_opaque_gradient(opaque: OpaqueType, gradient: OpaqueGradient) -> None:
+    opaque_gradients[opaque] = gradient
+
+
+def register_gradient(
+    op: object, rule: Callable[..., Mapping[str, Any]], *, caveat: Callable[..., str | None] | None = None
+) -> None:
+    """Differentiate an op that has opaque operands by `rule(cotangents, results, **arguments)`, written in torch ops.
+
+    The first two are flat lists, and the rule returns the arguments' gradients by name. `caveat(**arguments)` may
+    return a warning for whoever asks for such a gradient. An op on plain tensors needs only `register_autograd`.
+    """
+    gradient_rules[overload(op)] = GradientRule(rule, caveat)
+
+
+def gradient_of_opaque(opaque: OpaqueType) -> OpaqueGradient:
+    if opaque not in opaque_gradients:
+        raise BridgeError(
+            f"a {opaque.noun} has no gradient", fix="register one with bridge.ext.register_opaque_gradient"
+        )
+    return opaque_gradients[opaque]
+
+
+def by_rule(op: OpOverload, cotangents: Sequence[Any], results: Sequence[Any], arguments: Mapping[str, Any]) -> Any:
+    return dict(gradient_rules[op].function(cotangents, results, **arguments))
+
+
+def by_autograd(op: OpOverload, wanted: Sequence[bool], cotangents: Sequence[Any], arguments: Mapping[str, Any]) -> Any:
+    """The gradient of each leaf of `arguments` that is `wanted`. It runs the op again, for its formula to save from."""
+    if is_custom(op) and not has_autograd_kernel(op):
+        raise BridgeError(f"the custom op {op} has no gradient", fix="give it one with torch.library.register_autograd")
+    leaves, spec = pytree.tree_flatten(arguments)
+    inputs = [leaf.requires_grad_() for leaf, is_wanted in zip(leaves, wanted, strict=True) if is_wanted]
+    args, kwargs = unbind(op, pytree.tree_unflatten(leaves, spec))
+    with torch.enable_grad():
+        results = pytree.tree_leaves(_STAND_INS.get(op, op)(*args, **kwargs))
+    pairs = [(y, dy) for y, dy in zip(results, cotangents, strict=True) if dy is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    return list(torch.autograd.grad([y for y, _ in pairs], inputs, [dy for _, dy in pairs], allow_unused=True))

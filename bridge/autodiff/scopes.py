@@ -1,0 +1,134 @@
+"""Building graphs whose regions use outer values freely, and removing what nothing needs."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.autodiff.randomness import needed_for_draws
+from bridge.capture.functionalize import functionalize
+from bridge.capture.graphs import GraphBuilder, example, outputs, placeholders
+from bridge.capture.tracing import Traced, signature_key, trace
+from bridge.errors import BridgeError
+
+higher_order = torch.ops.higher_order
+_MOST_CACHED = 4096
+_cache: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
+
+
+def _functional(function: Callable[..., Any], fakes: Sequence[Any]) -> Traced:
+    """Gradient formulas work in place on tensors of their own."""
+    found = trace(function, fakes, {})
+    graph, changed = functionalize(found.graph)
+    if changed:
+        raise BridgeError("a gradient formula changes its input in place", fix="change a .clone() of it")
+    return Traced(graph, found.structure)
+
+
+def traced(function: Callable[..., Any], *args: Any) -> Traced:
+    """`trace`, remembered. `function` must depend on nothing but its arguments, which may hold nodes."""
+    fakes = example(args)
+    signature = signature_key(fakes, {})
+    key = (getattr(function, "__code__", function), signature)
+    if signature is None:
+        return _functional(function, fakes)
+    if key not in _cache:
+        _cache[key] = _functional(function, fakes)
+        if len(_cache) > _MOST_CACHED:
+            _cache.popitem(last=False)
+    return _cache[key]
+
+
+def live_nodes(graph: fx.Graph, results: Iterable[Any]) -> list[fx.Node]:
+    """What `results` need, in order."""
+    live = {value for value in results if isinstance(value, fx.Node)}
+    is_needed = needed_for_draws()
+    for node in reversed(graph.nodes):
+        if is_needed(node, node in live):
+            live.update((node, *node.all_input_nodes))
+    return [node for node in graph.nodes if node in live]
+
+
+def pruned(graph: fx.Graph, results: Sequence[Any], inputs: Sequence[fx.Node | None]) -> fx.Graph:
+    """A graph that computes `results` from `inputs` and does nothing else."""
+    builder = GraphBuilder()
+    values: dict[Any, Any] = dict(zip(inputs, builder.inputs(example(list(inputs))), strict=True))
+    for node in live_nodes(graph, results):
+        if node not in values:
+            values[node] = builder.copy(node, values.__getitem__)
+    return builder.finish(fx.map_arg(list(results), values.__getitem__))
+
+
+def used_inputs(graph: fx.Graph, positions: Iterable[int] | None = None) -> set[int]:
+    """The inputs that the outputs at `positions`, or all outputs, depend on."""
+    results = outputs(graph)
+    live = set(live_nodes(graph, results if positions is None else [results[position] for position in positions]))
+    return {position for position, node in enumerate(placeholders(graph)) if node in live}
+
+
+class Scope(GraphBuilder):
+    """A node from an enclosing graph may be used anywhere, and becomes an input."""
+
+    def __init__(self, origin: Mapping[str, Any] | None = None) -> None:
+        super().__init__(origin)
+        self._captured: dict[fx.Node, fx.Node] = {}
+
+    def local(self, node: fx.Node) -> fx.Node:
+        if node.graph is self.graph:
+            return node
+        if node not in self._captured:
+            with self.graph.inserting_before(None):
+                (self._captured[node],) = self.inputs([example(node)])
+        return self._captured[node]
+
+    def add(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **meta: Any) -> fx.Node:
+        args, kwargs = fx.map_arg((tuple(args), dict(kwargs or {})), self.local)
+        return super().add(kind, target, args, kwargs, **meta)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Append the torch ops of `function(*args)`."""
+        return traced(function, *args).inline(self, args, {})
+
+    def _regions(
+        self, parts: Sequence[tuple[Scope, Sequence[fx.Node], Sequence[Any]]]
+    ) -> tuple[list[fx.Node], list[fx.Node]]:
+        """From each region's scope, own inputs and results: a node that holds it, and all that they capture."""
+        closed = [(scope, own, fx.map_arg(list(results), scope.local)) for scope, own, results in parts]
+        outer: dict[fx.Node, None] = {}
+        for scope, _, results in closed:
+            live = set(live_nodes(scope.graph, results))
+            outer.update((node, None) for node, local in scope._captured.items() if local in live)
+        graphs = [pruned(scope.graph, results, [*own, *map(scope.local, outer)]) for scope, own, results in closed]
+        return [self.add("get_attr", "region", attribute=graph) for graph in graphs], list(outer)
+
+    def cond(self, predicate: Any, *branches: Callable[[Scope], Sequence[Any]]) -> list[Any]:
+        scopes = [Scope(self.origin) for _ in branches]
+        parts = [(scope, (), branch(scope)) for scope, branch in zip(scopes, branches, strict=True)]
+        regions, captured = self._regions(parts)
+        fakes = example(list(parts[0][2]))
+        return self.unpack(self.add("call_function", higher_order.cond, (predicate, *regions, captured), val=fakes))
+
+    def while_loop(
+        self, test: Callable[..., Any], body: Callable[..., Sequence[Any]], carry: Sequence[Any]
+    ) -> list[Any]:
+        """`test` and `body` take a scope and then the carry."""
+        parts = []
+        for build in (lambda scope, *values: [test(scope, *values)], body):
+            scope = Scope(self.origin)
+            inputs = scope.inputs(example(list(carry)))
+            parts.append((scope, inputs, build(scope, *inputs)))
+        regions, captured = self._regions(parts)
+        arguments = (*regions, list(carry), captured)
+        return self.unpack(self.add("call_function", higher_order.while_loop, arguments, val=example(list(carry))))
+
+    def for_loop(self, count: fx.Node, body: Callable[..., Sequence[Any]], carry: Sequence[Any]) -> list[Any]:
+        """`body` takes a scope, the counter and then the carry."""
+        return self.while_loop(
+            lambda scope, i, *_: scope.call(torch.ops.bridge.counting.default, i, count),
+            lambda scope, i, *values: [scope.call(lambda k: k + 1, i), *body(scope, i, *values)],
+            [self.call(lambda: torch.zeros((), dtype=torch.int64)), *carry],
+        )[1:]

@@ -1,0 +1,243 @@
+"""Building one graph forward, and then its gradient, in the same scope."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.adapters.torch import OpOverload, pytree
+from bridge.autodiff import rules
+from bridge.autodiff.activity import Role, find_roles, role_of
+from bridge.autodiff.cotangents import Cotangent
+from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules
+from bridge.autodiff.scopes import Scope, traced
+from bridge.capture.graphs import example, outputs, placeholders
+from bridge.errors import BridgeError, SourceLine, summary
+from bridge.ops.definition import bind
+from bridge.ops.registry import declaration_of
+
+aten = torch.ops.aten
+Caveats = dict[str, SourceLine | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class RegionRule:
+    """`forward(sweep, node)` builds the op and returns its results with whatever `backward` needs.
+
+    `backward(sweep, node, kept, cotangents)` adds to the cotangents of the op's operands.
+    """
+
+    forward: Callable[..., tuple[list[Any], Any]]
+    backward: Callable[..., None]
+
+
+region_rules: dict[Any, RegionRule] = {}
+
+
+class Sweep:
+    """Methods take nodes of the given graph, and return nodes of `scope`."""
+
+    def __init__(
+        self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], roles: Sequence[Role], caveats: Caveats
+    ) -> None:
+        self.scope, self.graph, self.caveats = scope, graph, caveats
+        self.roles = find_roles(graph, roles)
+        self.values: dict[fx.Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
+        self.saves: dict[fx.Node, fx.Node] = {}
+        """For each opaque node of the scope, its form as a plain tensor."""
+        self._kept: dict[fx.Node, Any] = {}
+        self._cotangents: dict[fx.Node, Any] = {}
+
+    def role(self, value: Any) -> Role:
+        return role_of(self.roles, value)
+
+    def read(self, value: Any) -> Any:
+        return fx.map_arg(value, self.values.__getitem__)
+
+    @contextlib.contextmanager
+    def _at(self, node: fx.Node) -> Iterator[None]:
+        outer, self.scope.origin = self.scope.origin, {"line": node.meta.get("line")}
+        try:
+            yield
+        except BridgeError as error:
+            raise error.at(node.meta.get("line")) from error.__cause__
+        finally:
+            self.scope.origin = outer
+
+    def forward(self) -> list[Any]:
+        for node in self.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            with self._at(node):
+                parts = self.values.get(node.args[0]) if node.target is operator.getitem else None
+                if isinstance(parts, list):
+                    self.values[node] = parts[node.args[1]]
+                elif node.target in region_rules and any(role.is_active for role in self.roles[node]):
+                    self.values[node], self._kept[node] = region_rules[node.target].forward(self, node)
+                else:
+                    copied = self.scope.copy(node, self.values.__getitem__)
+                    self.values[node] = self.scope.unpack(copied) if isinstance(example(node), list | tuple) else copied
+        return self.read(outputs(self.graph))
+
+    def plain(self, value: Any, role: Role) -> Any:
+        """A node of the scope as a plain tensor or a number. An opaque one is saved as soon as it exists."""
+        if role.opaque is None:
+            return value
+        if value not in self.saves:
+            following = value.next
+            while following.op == "placeholder":
+                following = following.next
+            with self.scope.graph.inserting_before(following):
+                self.saves[value] = self.scope.call(gradient_of_opaque(role.opaque).save, value)
+        return self.saves[value]
+
+    def zero(self, value: Any, role: Role) -> fx.Node:
+        if role.opaque is None:
+            return self.scope.call(
+                lambda shape, dtype: torch.zeros(shape, dtype=dtype), [*example(value).shape], example(value).dtype
+            )
+        return self.scope.call(gradient_of_opaque(role.opaque).zero, self.plain(value, role))
+
+    def accumulate(self, value: Any, cotangent: fx.Node | None) -> None:
+        role = self.role(value)
+        if cotangent is None or not role.is_active:
+            return
+        if role.opaque is None:
+            self._cotangents.setdefault(value, Cotangent()).pieces.append(((), cotangent))
+        elif value in self._cotangents:
+            self._cotangents[value] = self.scope.call(
+                gradient_of_opaque(role.opaque).add, self._cotangents[value], cotangent
+            )
+        else:
+            self._cotangents[value] = cotangent
+
+    def take(self, node: fx.Node) -> Any:
+        """Remove and return a node's cotangent: None if it has none, and a list if it has several results."""
+        found = self._cotangents.pop(node, None)
+        return found.total(self.scope, list(example(node).shape)) if isinstance(found, Cotangent) else found
+
+    def backward(self, cotangents: Sequence[fx.Node | None]) -> list[fx.Node | None]:
+        """From the outputs' cotangents, the inputs'."""
+        self._cotangents = {}
+        for value, cotangent in zip(outputs(self.graph), cotangents, strict=True):
+            self.accumulate(value, cotangent)
+        for node in reversed(self._order()):
+            if node in self._cotangents:
+                with self._at(node):
+                    self._reverse(node)
+        return [self.take(node) for node in placeholders(self.graph)]
+
+    def _touches_opaque(self, node: fx.Node) -> bool:
+        return any(role.opaque for source in (node, *node.all_input_nodes) for role in self.roles[source])
+
+    def _order(self) -> list[fx.Node]:
+        """Ops on opaque values come as late as they can, so that their gradients form unbroken runs."""
+        keys: dict[fx.Node, tuple[int, bool]] = {}
+        latest = 0
+        for node in self.graph.nodes:
+            if node.op == "call_function":
+                is_opaque = self._touches_opaque(node)
+                earlier = [keys[source] for source in node.all_input_nodes if source in keys]
+                level = max((at + (was_opaque and not is_opaque) for at, was_opaque in earlier), default=0)
+                latest = max(latest, level) if is_opaque else latest
+                keys[node] = (latest if is_opaque else level, is_opaque)
+        return sorted(keys, key=keys.__getitem__)
+
+    def _reverse(self, node: fx.Node) -> None:
+        args: Any = node.args
+        if name := node.meta.get("autograd_function"):
+            cause = f"torch.export drops the backward method of {name}, so its gradient would be wrong"
+            raise BridgeError(cause, fix="write it as a torch.library.custom_op with register_autograd")
+        if node.target is aten.select.int and isinstance(args[2], int):
+            shape = example(args[0]).shape
+            pieces = self._cotangents.pop(node).selected_from(args[1] % len(shape), args[2] % shape[args[1]])
+            self._cotangents.setdefault(args[0], Cotangent()).pieces.extend(pieces)
+        elif node.target is operator.getitem:
+            self._add_to_part(args[0], args[1], self.take(node))
+        elif node.target in region_rules:
+            region_rules[node.target].backward(self, node, self._kept[node], self.take(node))
+        elif node.meta.get("is_unseen_write") or (self.role(node).opaque and node.target.namespace == "aten"):  # type: ignore[union-attr]
+            self.accumulate(args[0], self.take(node))
+        elif not isinstance(node.target, OpOverload):
+            cause = f"{getattr(node.target, '__name__', node.target)} has no gradient"
+            raise BridgeError(cause, fix="detach its inputs, or use an op that returns new tensors")
+        else:
+            try:
+                (self._by_rule if node.target in gradient_rules else self._by_autograd)(node, node.target)
+            except BridgeError:
+                raise
+            except Exception as error:
+                cause = f"the gradient of {node.target} cannot be built: {summary(error)}"
+                raise BridgeError(
+                    cause, fix="detach its inputs, or give it a gradient with register_autograd"
+                ) from error
+
+    def _add_to_part(self, source: fx.Node, position: int, cotangent: Any) -> None:
+        parts = self._cotangents.setdefault(source, [None] * len(example(source)))
+        parts[position] = (
+            cotangent if parts[position] is None else self.scope.call(torch.add, parts[position], cotangent)
+        )
+
+    def _flat_cotangents(self, node: fx.Node) -> list[Any]:
+        def flat(fake: Any, cotangent: Any) -> list[Any]:
+            if not isinstance(fake, list | tuple):
+                return [cotangent]
+            return [leaf for pair in zip(fake, cotangent or [None] * len(fake), strict=True) for leaf in flat(*pair)]
+
+        return flat(example(node), self.take(node))
+
+    def _by_rule(self, node: fx.Node, op: OpOverload) -> None:
+        arguments, cotangents = bind(op, node.args, node.kwargs), self._flat_cotangents(node)
+        given = self.read(arguments)
+        if (caveat := gradient_rules[op].caveat) and (message := caveat(**example(arguments))):
+            self.caveats.setdefault(message, node.meta.get("line"))
+        opaque = {name: arguments[name] for name in declaration_of(op).operands}
+        models = dict(given)
+        for name, source in opaque.items():
+            role = self.role(source)
+            so_far: Any = None
+            if not declaration_of(op).consumes:
+                so_far = self.take(source) or self.zero(given[name], role)
+            saved = outputs(traced(gradient_of_opaque(role.opaque).save, given[name]).graph)[0]  # type: ignore[arg-type]
+            models[name] = OpaqueOperand(saved, so_far)
+        results = pytree.tree_leaves(self.values[node])
+        formula = traced(rules.by_rule, op, cotangents, results, models)
+        # Only now is it known which saved values the rule reads.
+        leaves = [leaf for leaf in pytree.tree_leaves((cotangents, results, models)) if isinstance(leaf, fx.Node)]
+        read = {leaf for leaf, slot in zip(leaves, placeholders(formula.graph), strict=True) if slot.users}
+        for name, source in opaque.items():
+            if models[name].saved in read:
+                models[name] = models[name]._replace(saved=self.plain(given[name], self.role(source)))
+        for name, gradient in formula.inline(self.scope, (op, cotangents, results, models), {}).items():
+            self.accumulate(arguments[name], gradient)
+
+    def _by_autograd(self, node: fx.Node, op: OpOverload) -> None:
+        arguments = bind(op, node.args, node.kwargs)
+        sources = pytree.tree_leaves(arguments)
+        wanted = [self.role(source).is_active for source in sources]
+        call = (op, wanted, self._flat_cotangents(node), self.read(arguments))
+        formula = traced(rules.by_autograd, *call)
+        inputs = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, fx.Node)]
+        values: dict[fx.Node, Any] = dict(zip(placeholders(formula.graph), inputs, strict=True))
+        # The formula's own call of the op stands for the one that has run.
+        again: Any = next(
+            (step for step in formula.graph.nodes if step.op == "call_function" and step.target is op), None
+        )
+        for step in formula.graph.nodes:
+            if step is again and all(source.op == "placeholder" for source in step.all_input_nodes):
+                values[step] = self.values[node]
+            elif step.target is operator.getitem and isinstance(values[step.args[0]], list):
+                values[step] = values[step.args[0]][step.args[1]]
+            elif step.op not in ("placeholder", "output"):
+                values[step] = self.scope.copy(step, values.__getitem__)
+        gradients = fx.map_arg(outputs(formula.graph), values.__getitem__)
+        for source, gradient in zip(
+            [s for s, is_wanted in zip(sources, wanted, strict=True) if is_wanted], gradients, strict=True
+        ):
+            self.accumulate(source, gradient)

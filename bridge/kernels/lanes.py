@@ -1,0 +1,47 @@
+"""Ops across the lanes of a vector."""
+
+from __future__ import annotations
+
+import torch
+from torch_mlir import ir
+
+from bridge.kernels.values import Value, constant, emit, select, value_type
+
+_PERMUTES = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
+
+
+def vector_bytes() -> int:
+    """The width of this CPU's vectors."""
+    return {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
+
+
+def vector_sum(x: Value) -> Value:
+    adding, unordered = ir.Attribute.parse("#vector.kind<add>"), ir.Attribute.parse("#arith.fastmath<reassoc>")
+    return Value(emit("vector.reduction", value_type(x.dtype), x.ir, kind=adding, fastmath=unordered))
+
+
+def lane_mask(bits: Value, lanes: int) -> Value:
+    """A vector of bools from the lowest bits of an integer."""
+    narrow = emit("arith.trunci", ir.IntegerType.get_signless(lanes), bits.ir)
+    return Value(emit("llvm.bitcast", value_type(torch.bool, lanes), narrow))
+
+
+def flip_lanes(x: Value, bits: Value) -> Value:
+    """Lane l of the result is lane `l ^ bits` of `x`. Higher bits are ignored."""
+    lanes = x.lanes or 1
+    size = lanes * x.dtype.itemsize
+    if size in _PERMUTES and size <= vector_bytes() and x.dtype.itemsize >= 4:
+        words = value_type(torch.float32, size // 4)
+        order = constant(range(size // 4), torch.int32) ^ (bits * (x.dtype.itemsize // 4)).to(torch.int32)
+        attributes = {
+            "intrin": ir.StringAttr.get(_PERMUTES[size]),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([2, 0]),
+            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        }
+        permuted = emit("llvm.call_intrinsic", words, emit("llvm.bitcast", words, x.ir), order.ir, **attributes)
+        return Value(emit("llvm.bitcast", x.type, permuted))
+    for bit in range(lanes.bit_length() - 1):
+        swapping = ir.DenseI64ArrayAttr.get([lane ^ 1 << bit for lane in range(lanes)])
+        swapped = Value(emit("vector.shuffle", x.type, x.ir, x.ir, mask=swapping))
+        x = select(lane_mask(-(bits >> bit & 1), lanes), swapped, x)
+    return x

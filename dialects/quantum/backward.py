@@ -1,0 +1,118 @@
+"""How each op of a backward program is lowered, on either simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bridge import hlo
+from dialects.quantum.forward import (
+    checked_wires,
+    collapse_step,
+    real_overlap,
+    weights_of,
+    wires_or_all,
+    with_copies,
+    z_terms,
+)
+from dialects.quantum.gates import GATES
+from dialects.quantum.lowering import Held, Site, rule
+from dialects.quantum.portable import conjugate_transpose, pauli_overlaps, pauli_sum_times
+from dialects.quantum.simulator import COTANGENT, Pauli, Tensor
+from dialects.quantum.steps import Step, Wire, steps_of
+
+_IDENTITY = Pauli(0, 0, 0)
+
+
+def _like(gradient: Tensor, argument: Tensor) -> Tensor:
+    """An argument that the copies share gets the sum of their gradients."""
+    return hlo.reduce("add", gradient, [0]) if gradient.ndim > argument.ndim else gradient
+
+
+@rule("add_pairs")
+def _add_pairs(site: Site, pair: Held, other: Held) -> Held:
+    pair.build().write(other.build().read(COTANGENT), COTANGENT)
+    return pair
+
+
+@rule("read_cotangent")
+def _read_cotangent(site: Site, pair: Held) -> Tensor:
+    return pair.build().read(COTANGENT)
+
+
+@rule(*(f"{name}_backward" for name in (*GATES, "pauli_rot")))
+def _gate(site: Site, pair: Held, **arguments: Any) -> list[Any]:
+    steps = steps_of(site.name.removesuffix("_backward"), checked_wires(pair, arguments))
+    pair.steps += reversed(steps)
+    varying = [step for step in steps if step.parameter is not None][:: -1 if arguments["adjoint"] else 1]
+    return [pair, *(lambda found, step=step: found[step] for step in varying)]
+
+
+@rule("unitary_backward")
+def _unitary(site: Site, pair: Held, matrix: Tensor, adjoint: bool, **places: Any) -> list[Any]:
+    orient = conjugate_transpose if adjoint else lambda same: same
+    places = checked_wires(pair, places)
+    if len(places["wires"]) > 1:
+        return [pair, orient(_like(pair.build().unapply_isometry(with_copies(orient(matrix)), **places), matrix))]
+    step = Step(places["wires"][0], tuple(places["controls"]), None, orient(matrix))
+    pair.steps.append(step)
+    return [pair, lambda found: orient(found[step])]
+
+
+@rule("prepare_backward")
+def _prepare(site: Site, pair: Held, amplitudes: Tensor, wires: Sequence[Wire]) -> list[Any]:
+    column = hlo.unsqueeze(amplitudes, amplitudes.ndim)
+    return [pair, _like(pair.build().unapply_isometry(with_copies(column), pair.checked(wires), []), column)]
+
+
+@rule("measure_backward")
+def _measure(site: Site, pair: Held, before: Tensor, bit: Tensor, wire: Wire, reset: bool) -> Held:
+    (wire,), simulator = pair.checked([wire]), pair.build()
+    # The state was normalised after the collapse, so a change along it has no effect.
+    simulator.add_paulis([_IDENTITY], -simulator.paulis([_IDENTITY], COTANGENT))
+    before, bit = pair.per_copy(before, 1, pair.layout.dtype), pair.per_copy(bit, 0, torch.bool)
+    value = (hlo.iota(before.shape, 1) >> (pair.layout.qubits - 1 - wire)) & 1
+    kept = hlo.select(hlo.compare("EQ", value, hlo.unsqueeze(hlo.convert(bit, torch.int64), 1)), before, 0)
+    pair.steps.append(collapse_step(wire, bit, real_overlap(kept, kept), reset))
+    pair.build().write(before)
+    return pair
+
+
+@rule("expval_backward")
+def _expval(site: Site, pair: Held, cotangent: Tensor, coefficients: Tensor, words: Sequence[str]) -> list[Any]:
+    terms, scale = [Pauli.of(word) for word in words], hlo.unsqueeze(pair.per_copy(cotangent, 0), 1)
+    is_wanted = any(True for _ in site.op.results[1].uses)
+    values = pair.build().paulis(terms) if is_wanted else weights_of(pair, None, len(words))
+    pair.build().add_paulis(terms, 2 * scale * weights_of(pair, coefficients, len(words)))
+    return [pair, _like(scale * values, coefficients)]
+
+
+@rule("expval_z_backward")
+def _expval_z(site: Site, pair: Held, cotangent: Tensor, wires: Sequence[Wire]) -> Held:
+    pair.build().add_paulis(z_terms(pair.checked(wires)), 2 * pair.per_copy(cotangent, 1))
+    return pair
+
+
+@rule("var_backward")
+def _var(site: Site, pair: Held, cotangent: Tensor, coefficients: Tensor, words: Sequence[str]) -> list[Any]:
+    """With E the mean, the gradient is 2 H (H - 2E)|state⟩, and a coefficient's 2 Re ⟨(H - E) state|P|state⟩."""
+    terms, weights = [Pauli.of(word) for word in words], weights_of(pair, coefficients, len(words))
+    state, scale = pair.build().read(), 2 * hlo.unsqueeze(pair.per_copy(cotangent, 0), 1)
+    applied = pauli_sum_times(state, terms, weights)
+    mean = hlo.convert(hlo.unsqueeze(real_overlap(state, applied), 1), state.dtype)
+    pair.build().write(pauli_sum_times(applied - 2 * mean * state, terms, scale * weights), COTANGENT)
+    return [pair, _like(scale * pauli_overlaps(applied - mean * state, state, terms), coefficients)]
+
+
+@rule("probs_backward")
+def _probs(site: Site, pair: Held, cotangent: Tensor, wires: Sequence[Wire] | None) -> Held:
+    pair.build().add_diagonal(wires_or_all(pair, wires), 2 * pair.per_copy(cotangent, 1))
+    return pair
+
+
+@rule("state_backward")
+def _state(site: Site, pair: Held, cotangent: Tensor) -> Held:
+    pair.build().write(pair.per_copy(cotangent, 1, pair.layout.dtype), COTANGENT)
+    return pair

@@ -1,0 +1,180 @@
+"""How each op of a forward program is lowered, on either simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bridge import ext, hlo
+from dialects.quantum import validation
+from dialects.quantum.gates import GATES
+from dialects.quantum.lowering import Held, Site, rule
+from dialects.quantum.portable import conjugate_transpose, pauli_sum_times
+from dialects.quantum.simulator import Pauli, Tensor
+from dialects.quantum.steps import Step, Wire, steps_of
+
+
+@rule("alloc")
+def _alloc(site: Site, **_: Any) -> Held:
+    return site.allocate()
+
+
+@rule("load", "start_pair")
+def _load(site: Site, amplitudes: Tensor) -> Held:
+    held = site.allocate()
+    held.simulator.write(held.per_copy(amplitudes, 1, held.layout.dtype))
+    return held
+
+
+@rule("clone", "clone_pair")
+def _clone(site: Site, **source: Held) -> Held:
+    return next(iter(source.values())).fork()
+
+
+def checked_wires(q: Held, arguments: dict[str, Any]) -> dict[str, Any]:
+    count = len(arguments["controls"])
+    wires = q.checked([*arguments["controls"], *arguments["wires"]])
+    return arguments | {"controls": wires[:count], "wires": wires[count:]}
+
+
+@rule(*GATES, "pauli_rot")
+def _gate(site: Site, q: Held, **arguments: Any) -> Held:
+    q.steps += steps_of(site.name, checked_wires(q, arguments))
+    return q
+
+
+def with_copies(matrix: Tensor) -> Tensor:
+    return matrix if matrix.ndim == 3 else hlo.unsqueeze(matrix, 0)
+
+
+def _require_isometry(q: Held, matrix: Tensor, message: str) -> None:
+    exact = hlo.convert(with_copies(matrix), torch.complex128)
+    product = hlo.dot(hlo.conjugate(exact), exact, ([1], [1]), ([0], [0]))
+    identity = hlo.convert(hlo.compare("EQ", hlo.iota(product.shape, 1), hlo.iota(product.shape, 2)), product.dtype)
+    slack = validation.tolerance(q.layout.dtype, matrix.dtype)
+    ext.check(hlo.unary("abs", product - identity) <= slack, message, error=ValueError)
+
+
+@rule("unitary")
+def _unitary(site: Site, q: Held, matrix: Tensor, adjoint: bool, **places: Any) -> Held:
+    _require_isometry(q, matrix, validation.NOT_UNITARY)
+    places, matrix = checked_wires(q, places), conjugate_transpose(matrix) if adjoint else matrix
+    if len(places["wires"]) == 1:
+        q.steps.append(Step(places["wires"][0], tuple(places["controls"]), None, matrix))
+    else:
+        q.settled().apply_isometry(with_copies(matrix), **places)
+    return q
+
+
+@rule("prepare")
+def _prepare(site: Site, q: Held, amplitudes: Tensor, wires: Sequence[Wire]) -> Held:
+    column, wires = hlo.unsqueeze(amplitudes, amplitudes.ndim), q.checked(wires)
+    _require_isometry(q, column, validation.NOT_NORMALISED)
+    others = hlo.reduce("add", hlo.narrow(q.settled().probabilities(wires), 1, 1, 2 ** len(wires) - 1), [1])
+    ext.check(others <= validation.least_probability(q.layout), validation.NOT_ZERO, error=ValueError)
+    q.settled().apply_isometry(with_copies(column), wires, [])
+    return q
+
+
+def collapse_step(wire: Wire, bit: Tensor, chance: Tensor, reset: bool) -> Step:
+    """The matrix that keeps the outcome `bit`, which had this chance."""
+    kept = hlo.constant([[[1.0, 0], [0, 0]], [[0, int(reset)], [0, int(not reset)]]])
+    is_one, scale = (hlo.reshape(x, (x.shape[0], 1, 1)) for x in (bit, 1 / hlo.unary("sqrt", chance)))
+    matrix = hlo.select(is_one, hlo.pick(kept, 0, 1), hlo.pick(kept, 0, 0)) * scale
+    return Step(wire, (), None, matrix, is_diagonal=not reset)
+
+
+@rule("measure")
+def _measure(site: Site, q: Held, wire: Wire, reset: bool, postselect: int | None) -> tuple[Held, Tensor]:
+    (wire,) = q.checked([wire])
+    chances = q.settled().probabilities([wire])
+    zero, one = hlo.pick(chances, 1, 0), hlo.pick(chances, 1, 1)
+    if postselect is None:
+        bit = ext.random_uniform(zero.shape) * (zero + one) >= zero
+    else:
+        bit = hlo.full(zero.shape, postselect, torch.bool)
+        possible = (one if postselect else zero) > validation.least_probability(q.layout)
+        ext.check(possible, validation.IMPOSSIBLE, error=ValueError)
+    q.steps.append(collapse_step(wire, bit, hlo.select(bit, one, zero), reset))
+    return q, bit
+
+
+def weights_of(q: Held, coefficients: Tensor | None, count: int) -> Tensor:
+    return hlo.full((q.layout.copies, count), 1 if coefficients is None else coefficients, torch.float64)
+
+
+@rule("expval")
+def _expval(site: Site, q: Held, coefficients: Tensor | None, words: Sequence[str], shots: int | None) -> Tensor:
+    terms = q.settled().paulis([Pauli.of(word) for word in words])
+    if shots is not None:
+        is_plus = ext.random_uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
+        terms = (2 * hlo.reduce("add", hlo.convert(is_plus, torch.float64), [2]) - shots) / shots
+    return hlo.reduce("add", terms if coefficients is None else terms * weights_of(q, coefficients, len(words)), [1])
+
+
+def z_terms(wires: Sequence[Wire]) -> list[Pauli]:
+    return [Pauli(0, 1 << wire, 0) for wire in wires]
+
+
+@rule("expval_z")
+def _expval_z(site: Site, q: Held, wires: Sequence[Wire], shots: int | None) -> Tensor:
+    if shots is None:
+        return q.settled().paulis(z_terms(q.checked(wires)))
+    return 1 - 2 * hlo.reduce("add", hlo.convert(_sample(site, q, shots, wires), torch.float64), [1]) / shots
+
+
+def real_overlap(a: Tensor, b: Tensor) -> Tensor:
+    return hlo.reduce("add", hlo.convert(hlo.unary("real", hlo.conjugate(a) * b), torch.float64), [1])
+
+
+@rule("var")
+def _var(site: Site, q: Held, coefficients: Tensor | None, words: Sequence[str]) -> Tensor:
+    state = q.settled().read()
+    applied = pauli_sum_times(state, [Pauli.of(word) for word in words], weights_of(q, coefficients, len(words)))
+    mean = real_overlap(state, applied)
+    return real_overlap(applied, applied) - mean * mean
+
+
+def wires_or_all(q: Held, wires: Sequence[Wire] | None) -> list[Wire]:
+    return q.checked(range(q.layout.qubits) if wires is None else wires)
+
+
+@rule("probs")
+def _probs(site: Site, q: Held, wires: Sequence[Wire] | None, shots: int | None) -> Tensor:
+    if shots is None:
+        return q.settled().probabilities(wires_or_all(q, wires))
+    return hlo.convert(_counts(site, q, shots, wires), torch.float64) / shots
+
+
+@rule("state")
+def _state(site: Site, q: Held) -> Tensor:
+    return q.settled().read()
+
+
+def _outcomes(q: Held, shots: int, wires: list[Wire]) -> Tensor:
+    """Shape (copies, shots). Each draw walks down a tree of sums, one wire at a time."""
+    copies, levels = q.layout.copies, [q.settled().probabilities(wires)]
+    while len(levels) < len(wires):
+        levels.append(hlo.reduce("add", hlo.reshape(levels[-1], (copies, levels[-1].shape[1] // 2, 2)), [2]))
+    rest = ext.random_uniform((copies, shots)) * hlo.unsqueeze(hlo.reduce("add", levels[-1], [1]), 1)
+    copy, outcome = hlo.iota((copies, shots), 0), hlo.full((copies, shots), 0, torch.int64)
+    for level in reversed(levels):
+        zero, one = hlo.gather(level, [copy, 2 * outcome]), hlo.gather(level, [copy, 2 * outcome + 1])
+        is_one = (rest >= zero) & (one > 0)
+        rest, outcome = hlo.select(is_one, rest - zero, rest), 2 * outcome + hlo.convert(is_one, torch.int64)
+    return outcome
+
+
+@rule("sample")
+def _sample(site: Site, q: Held, shots: int, wires: Sequence[Wire] | None) -> Tensor:
+    chosen = wires_or_all(q, wires)
+    return (hlo.unsqueeze(_outcomes(q, shots, chosen), 2) >> (len(chosen) - 1 - hlo.iota([len(chosen)]))) & 1
+
+
+@rule("counts")
+def _counts(site: Site, q: Held, shots: int, wires: Sequence[Wire] | None) -> Tensor:
+    chosen = wires_or_all(q, wires)
+    outcomes, zeros = _outcomes(q, shots, chosen), hlo.full((q.layout.copies, 2 ** len(chosen)), 0, torch.int64)
+    return hlo.scatter(zeros, [hlo.iota(outcomes.shape, 0), outcomes], hlo.constant(1), lambda a, b: a + b)

@@ -1,0 +1,115 @@
+"""One record for each gate. Its torch op, matrix, inverse, derivative and decomposition all follow from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import numpy as np
+
+IDENTITY = np.eye(2, dtype=complex)
+PAULIS = {
+    "I": IDENTITY,
+    "X": np.array([[0, 1], [1, 0]], dtype=complex),
+    "Y": np.array([[0, -1j], [1j, 0]]),
+    "Z": np.diag([1, -1 + 0j]),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    """The matrix `constant + cos(rate * angle) * cosine + sin(rate * angle) * sine`."""
+
+    constant: np.ndarray
+    cosine: np.ndarray
+    sine: np.ndarray
+    rate: float = 0.0
+    word: str | None = None
+    """The Pauli word, if this is a rotation about one."""
+
+    def at(self, angle: float) -> np.ndarray:
+        return self.constant + np.cos(self.rate * angle) * self.cosine + np.sin(self.rate * angle) * self.sine
+
+    @functools.cached_property
+    def adjoint(self) -> Form:
+        return Form(self.constant.conj().T, self.cosine.conj().T, self.sine.conj().T, self.rate)
+
+    @functools.cached_property
+    def is_diagonal(self) -> bool:
+        return all((part == np.diag(part.diagonal())).all() for part in (self.constant, self.cosine, self.sine))
+
+
+def fixed(matrix: np.ndarray) -> Form:
+    return Form(matrix.astype(complex), 0j * matrix, 0j * matrix)
+
+
+@functools.cache
+def rotation(word: str) -> Form:
+    """exp(-i angle P / 2)."""
+    pauli = functools.reduce(np.kron, (PAULIS[letter] for letter in word))
+    return Form(0 * pauli, np.eye(len(pauli), dtype=complex), -1j * pauli, 0.5, word)
+
+
+X = fixed(PAULIS["X"])
+S = fixed(np.diag([1, 1j]))
+SWAP = fixed(np.eye(4)[[0, 2, 1, 3]])
+_Z = fixed(PAULIS["Z"])
+_PHASE = Form(np.diag([1, 0j]), np.diag([0j, 1]), np.diag([0, 1j]), 1.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    """`factors` are applied in order to the wires after the first `controls`. Each that has a rate takes an angle."""
+
+    name: str
+    title: str
+    factors: tuple[Form, ...]
+    controls: int = 0
+    angles: tuple[str, ...] = ()
+    is_symmetric: bool = False
+    """Whether the order of its wires makes no difference."""
+
+    @property
+    def wire_count(self) -> int:
+        return self.controls + len(self.factors[0].constant).bit_length() - 1
+
+    @functools.cached_property
+    def is_own_inverse(self) -> bool:
+        return not self.angles and np.allclose(self.factors[0].constant, self.factors[0].adjoint.constant)
+
+
+def _rotating(name: str, title: str, form: Form, controls: int = 0, *, is_symmetric: bool = False) -> Gate:
+    return Gate(name, title, (form,), controls, ("angle",), is_symmetric)
+
+
+GATES = {
+    gate.name: gate
+    for gate in (
+        Gate("h", "Hadamard", (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),)),
+        Gate("x", "Pauli X", (X,)),
+        Gate("y", "Pauli Y", (fixed(PAULIS["Y"]),)),
+        Gate("z", "Pauli Z", (_Z,)),
+        Gate("s", "Square root of Z", (S,)),
+        Gate("t", "Fourth root of Z", (fixed(np.diag([1, np.exp(0.25j * np.pi)])),)),
+        Gate("sx", "Square root of X", (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),)),
+        Gate("cnot", "Controlled X", (X,), controls=1),
+        Gate("cz", "Controlled Z", (_Z,), controls=1, is_symmetric=True),
+        Gate("swap", "Swap", (SWAP,), is_symmetric=True),
+        Gate("toffoli", "X with two controls", (X,), controls=2),
+        Gate("cswap", "Controlled swap", (SWAP,), controls=1),
+        _rotating("rx", "Rotation about X", rotation("X")),
+        _rotating("ry", "Rotation about Y", rotation("Y")),
+        _rotating("rz", "Rotation about Z", rotation("Z")),
+        _rotating("phase", "Phase shift", _PHASE),
+        Gate("rot", "RZ(phi), RY(theta), then RZ(omega)", tuple(map(rotation, "ZYZ")), 0, ("phi", "theta", "omega")),
+        _rotating("crx", "Controlled rotation about X", rotation("X"), 1),
+        _rotating("cry", "Controlled rotation about Y", rotation("Y"), 1),
+        _rotating("crz", "Controlled rotation about Z", rotation("Z"), 1),
+        _rotating("cphase", "Controlled phase shift", _PHASE, 1, is_symmetric=True),
+        _rotating("rxx", "Rotation about XX", rotation("XX"), is_symmetric=True),
+        _rotating("ryy", "Rotation about YY", rotation("YY"), is_symmetric=True),
+        _rotating("rzz", "Rotation about ZZ", rotation("ZZ"), is_symmetric=True),
+    )
+}
+UNITARY_OPS = (*GATES, "pauli_rot", "unitary")
+"""The ops that take `wires`, `controls` and `adjoint`."""

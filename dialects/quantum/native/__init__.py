@@ -1,0 +1,1 @@
+"""The native simulator: vector kernels generated for this CPU, which XLA calls on one buffer, in place."""

@@ -1,0 +1,236 @@
+"""How one copy of a register lies in memory: a header, a queue of gates, and the amplitudes.
+
+Amplitudes come in vectors: `lanes` real parts, then as many imaginary parts. Their order is any invertible linear map
+of the basis states over GF(2), which the header holds: for each wire, `flips` is the change of index that flips it, and
+the parity of `index & signs` is its value. So X, CNOT and swap only rewrite the header.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bridge import kernels as k
+from bridge.kernels import Pointer, Value
+
+WIRES = 48
+QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN = range(5)
+FLIPS, SIGNS, LATEST, HEADER_WORDS = (8 + WIRES * part for part in range(4))
+ONE = 1 << 62
+"""A bit that counts as set in every index. In a wire's `signs` it inverts the wire."""
+
+# A gate in the queue.
+FLIP, SIGN, CONTROL_COUNT, SLOT, CONTROLS = range(5)
+MOST_CONTROLS, MATRIX, ENTRY_WORDS = 4, 8, 16
+MOST_QUEUED = 512
+
+BLOCK_BITS = 3
+"""Readouts take so many bits' worth of vectors at a time. A smaller register is padded."""
+_SHARES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Sizes are in bytes of state."""
+
+    vector_bytes: int
+    tile: int = 32 << 10
+    """What stays in the L1 cache while many gates are applied to it."""
+    untiled: int = 64 << 10
+    threaded: int = 128 << 10
+    run: int = 256
+    """The least that a tile takes from one place in memory."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """Everything that generated code is specialised to."""
+
+    tuning: Tuning
+    real: torch.dtype
+    halves: int
+
+    @property
+    def lanes(self) -> int:
+        return self.tuning.vector_bytes // self.real.itemsize
+
+    @property
+    def lane_bits(self) -> int:
+        return self.lanes.bit_length() - 1
+
+    def vectors_in(self, size: int) -> int:
+        """The number of vectors for which all halves take `size` bytes."""
+        return max(size // (2 * self.tuning.vector_bytes * self.halves), 1)
+
+    def odd_lanes(self, sign: Value) -> Value:
+        """An integer with bit l set where lane l has odd parity under `sign`."""
+        patterns = (sum(1 << lane for lane in range(self.lanes) if lane >> bit & 1) for bit in range(self.lane_bits))
+        return functools.reduce(Value.__xor__, (-((sign >> bit) & 1) & pattern for bit, pattern in enumerate(patterns)))
+
+
+def parity(bits: Value) -> Value:
+    return k.count_ones(bits) & 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Complex:
+    """Numbers or vectors. The sums are ordered so that each product fuses with an addition."""
+
+    re: Value
+    im: Value
+
+    def __mul__(self, other: Complex) -> Complex:
+        return Complex(self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re)
+
+    def plus(self, a: Complex, b: Complex) -> Complex:
+        """self + a b."""
+        return Complex(self.re + a.re * b.re - a.im * b.im, self.im + a.re * b.im + a.im * b.re)
+
+    def plus_conjugated(self, a: Complex, b: Complex) -> Complex:
+        """self + a conj(b)."""
+        return Complex(self.re + a.re * b.re + a.im * b.im, self.im + a.im * b.re - a.re * b.im)
+
+    def conjugate(self) -> Complex:
+        return Complex(self.re, -self.im)
+
+    def map(self, function: Callable[..., Value], *others: Complex) -> Complex:
+        return Complex(function(self.re, *(z.re for z in others)), function(self.im, *(z.im for z in others)))
+
+    def where(self, condition: Value, other: Complex) -> Complex:
+        return self.map(functools.partial(k.select, condition), other)
+
+    def flipped(self, flip: Value) -> Complex:
+        """Each lane's partner under a flip."""
+        return self.map(lambda part: k.flip_lanes(part, flip))
+
+    def to(self, dtype: torch.dtype) -> Complex:
+        return self.map(lambda part: part.to(dtype))
+
+    @staticmethod
+    def at(pairs: Pointer, position: Value | int) -> Complex:
+        return Complex(pairs[2 * position], pairs[2 * position + 1])
+
+    def put(self, pairs: Pointer, position: Value | int) -> None:
+        pairs[2 * position], pairs[2 * position + 1] = self.re, self.im
+
+    def add_to(self, pairs: Pointer, position: Value | int) -> None:
+        Complex.at(pairs, position).map(Value.__add__, self).put(pairs, position)
+
+
+class Accumulator:
+    def __init__(self, zero: Value) -> None:
+        self._parts = k.variable(zero), k.variable(zero)
+
+    def get(self) -> Complex:
+        return Complex(self._parts[0].get(), self._parts[1].get())
+
+    def set(self, value: Complex) -> None:
+        self._parts[0].set(value.re)
+        self._parts[1].set(value.im)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Amplitudes:
+    machine: Machine
+    start: Pointer
+
+    def vector(self, index: Value | int) -> Pointer:
+        return self.start + index * (2 * self.machine.lanes)
+
+    def load(self, index: Value | int) -> Complex:
+        at, lanes = self.vector(index), self.machine.lanes
+        return Complex(at.load(0, lanes), at.load(lanes, lanes))
+
+    def store(self, index: Value | int, value: Complex) -> None:
+        at = self.vector(index)
+        at[0], at[self.machine.lanes] = value.re, value.im
+
+    def _element(self, index: Value) -> Pointer:
+        return self.start + (2 * index - (index & (self.machine.lanes - 1)))
+
+    def get(self, index: Value) -> Complex:
+        """One amplitude."""
+        at = self._element(index)
+        return Complex(at[0], at[self.machine.lanes])
+
+    def set(self, index: Value, value: Complex) -> None:
+        at = self._element(index)
+        at[0], at[self.machine.lanes] = value.re, value.im
+
+
+class State:
+    def __init__(self, machine: Machine, header: Pointer) -> None:
+        self.machine, self.header = machine, header
+        self.flips, self.signs, self.queue = header + FLIPS, header + SIGNS, header + HEADER_WORDS
+        self.vectors = header[VECTORS]
+        first = Amplitudes(machine, (self.queue + header[CAPACITY] * ENTRY_WORDS).view(machine.real))
+        self.halves = [Amplitudes(machine, first.vector(self.vectors * half)) for half in range(machine.halves)]
+
+    def half(self, number: Value) -> Amplitudes:
+        return Amplitudes(self.machine, self.halves[0].vector(self.vectors * number))
+
+    @property
+    def is_threaded(self) -> Value:
+        return self.vectors >= self.machine.vectors_in(self.machine.tuning.threaded)
+
+
+@k.function
+def combined(masks: Pointer, wires: Value) -> Value:
+    """The XOR of `masks[w]` over each bit w of `wires`."""
+    total, left = k.variable(0), k.variable(wires)
+    with k.repeat_while(lambda: left != 0):
+        total.set(total ^ masks[k.trailing_zeros(left)])
+        left.set(left & (left - 1))
+    return total.get()
+
+
+def for_each_copy(machine: Machine, frame: k.Frame, body: Callable[[k.Frame, Value, State], None]) -> None:
+    """Run `body(frame, copy, state)` on the first result. Threads share the copies if each is too small to share."""
+
+    def copies(thread: Value, start: Value, stop: Value, address: Pointer) -> None:
+        inner = k.Frame(address)
+        with k.loop(start, stop) as copy:
+            body(inner, copy, State(machine, inner.result(0, torch.int64) + copy * inner.result_shape(0)[1]))
+
+    count, first = frame.result_shape(0)[0], State(machine, frame.result(0, torch.int64))
+    is_much = count * first.vectors >= machine.vectors_in(machine.tuning.threaded)
+    k.parallel(count, copies, frame.address, worthwhile=is_much & ~first.is_threaded)
+
+
+def zeroed(count: Value) -> Pointer:
+    """float64 zeros on the heap, for `release`."""
+    return Pointer.at(k.call_c("calloc", torch.int64, count + 1, k.constant(8)), torch.float64)
+
+
+def release(memory: Pointer) -> None:
+    k.call_c("free", None, memory.address)
+
+
+def summed_in_shares(
+    count: Value, sums: Pointer, width: Value | int, body: Callable[..., None], *args: Any, is_threaded: Value
+) -> None:
+    """Run `body(start, stop, partial, *args)` over `range(count)`, and add the `width` partial sums to `sums`.
+
+    The shares do not depend on the number of threads, so neither does the rounding.
+    """
+    work, stride = k.function(body), (k.as_value(width) + 15) & -16
+
+    def run(
+        thread: Value, first: Value, last: Value, total: Value, shares: Value, partial: Pointer, step: Value, *rest: Any
+    ) -> None:
+        with k.loop(first, last) as share:
+            work(total * share // shares, total * (share + 1) // shares, partial + share * step, *rest)
+
+    with k.when(is_threaded):
+        shares = k.minimum(count, _SHARES)
+        partial = zeroed(shares * stride)
+        k.parallel(shares, run, count, shares, partial, stride, *args)
+        with k.loop(shares) as share, k.loop(width) as position:
+            sums[position] += partial[share * stride + position]
+        release(partial)
+    with k.otherwise():
+        work(0, count, sums, *args)
