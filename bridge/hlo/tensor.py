@@ -218,6 +218,8 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
         return convert(unary("real", x), dtype)
     if dtype.is_complex and not x.dtype.is_complex:
         return make_complex(convert(x, dtype.to_real()), 0)
+    if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32):
+        x = convert(x, torch.int64)  # PyTorch wraps around here, where XLA would saturate.
     return create("convert", _like(x, dtype), [x])
 
 

@@ -185,6 +185,14 @@ def _embedding_bag_backward(
     return zeros.index_add(0, indices, shares if scales is None else shares * scales.unsqueeze(1))
 
 
+@decomposition(aten._embedding_bag_per_sample_weights_backward.default)
+def _bag_scales_backward(
+    grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, saved_bags: Tensor, mode: int, padding: int = -1
+) -> Tensor:
+    kept = _bags(indices, offsets, grad.shape[0], padding)[1]
+    return (aten.constant_pad_nd(grad, [0, 0, 0, 1])[kept] * table[indices]).sum(1)
+
+
 @decomposition(aten.embedding_renorm.default)
 def _renormalized(table: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
     rows = table[indices.flatten()]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 from bridge import hlo
@@ -33,21 +34,23 @@ def _digamma(x: Tensor) -> Tensor:
 def _zeta(x: Tensor, q: Tensor) -> Tensor:
     """Hurwitz's zeta function. CHLO's series is accurate for large `q`, so the first terms are summed here."""
 
-    def add_term(total: Tensor, shifted: Tensor) -> list[Tensor]:
-        return [total + hlo.binary("power", shifted, -x), shifted + 1]
+    is_pole = hlo.compare("EQ", x, 1) | (~(x < 1) & (q <= 0) & hlo.compare("EQ", q, hlo.unary("floor", q)))
+    is_summed = ~is_pole & (x > 1)
 
-    def is_small(shifted: Tensor) -> Tensor:
-        return (shifted < 16) & (shifted > -1e6)
+    def is_near(shifted: Tensor) -> Tensor:
+        return is_summed & (shifted < 16)
 
     def step(total: Tensor, shifted: Tensor) -> list[Tensor]:
-        pairs = zip(add_term(total, shifted), (total, shifted), strict=True)
-        return [hlo.select(is_small(shifted), *pair) for pair in pairs]
+        term = hlo.select(is_near(shifted), hlo.binary("power", shifted, -x), 0)
+        return [total + term, shifted + hlo.convert(is_near(shifted), q.dtype)]
 
-    head, far = hlo.while_loop(
-        lambda _, shifted: hlo.reduce("or", is_small(shifted), range(q.ndim)), step, [hlo.full(q.shape, 0, q.dtype), q]
-    )
-    is_pole = hlo.compare("EQ", x, 1) | ((x > 1) & (q <= 0) & hlo.compare("EQ", q, hlo.unary("floor", q)))
-    return hlo.select(is_pole, math.inf, head + hlo.elementwise(functools.partial(hlo.binary, "chlo.zeta"), [x, far]))
+    start = [hlo.full(q.shape, 0, q.dtype), q]
+    head, far = hlo.while_loop(lambda _, shifted: hlo.reduce("or", is_near(shifted), range(q.ndim)), step, start)
+    tail = hlo.elementwise(functools.partial(hlo.binary, "chlo.zeta"), [x, far])
+    has_vanished = is_summed & hlo.compare("EQ", hlo.binary("power", far, 1 - x), 0)
+    is_undefined = (q < 0) & hlo.compare("NE", x, hlo.unary("floor", x))
+    total = hlo.select(is_undefined, math.nan, hlo.select(has_vanished, head, head + tail))
+    return hlo.select(is_pole, math.inf, total)
 
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
@@ -62,9 +65,21 @@ for _op, _compute in _FUNCTIONS.items():
     rule(_op.default)(functools.partial(_in_double, _compute))
 
 
+def _regularized_gamma(name: str, a: jax.Array, x: jax.Array) -> jax.Array:
+    """JAX's series takes about √a steps, so for large `a` the leading terms of Temme's expansion replace it."""
+    is_large, sign, excess = a > 1e5, 1 if name == "igammac" else -1, jnp.where(a == jnp.inf, -1, (x - a) / a)
+    eta = jnp.sign(excess) * jnp.sqrt(2 * (excess - jnp.log1p(excess)))
+    correction = jnp.where(abs(excess) < 1e-4, excess / 12 - 1 / 3, 1 / excess - 1 / eta)
+    far = jax.lax.erfc(sign * eta * jnp.sqrt(a / 2)) / 2
+    far += sign * correction * jnp.exp(-a * eta**2 / 2) / jnp.sqrt(2 * jnp.pi * a)
+    far = jnp.where(x == jnp.inf, jnp.where(a == jnp.inf, jnp.nan, sign < 0), far)
+    near = getattr(jax.lax, name)(jnp.where(is_large, 1, a), x)
+    return jnp.where((a == 0) & (x > 0), sign < 0, jnp.where(is_large & (x >= 0), far, near))
+
+
 def _incomplete_gamma(name: str, out: Spec, a: Tensor, x: Tensor) -> Tensor:
     static(out.shape, f"the shape of aten.{name}")  # It holds a loop, which XLA cannot map over elements.
-    return _in_double(_from_jax(getattr(jax.lax, name)), out, a, x)
+    return _in_double(_from_jax(functools.partial(_regularized_gamma, name)), out, a, x)
 
 
 for _name in ("igamma", "igammac"):
