@@ -28,3 +28,10 @@ demo: .venv/installed
 .PHONY: models
 models: .venv/installed
 	$(BIN)/python scripts/models.py
+
+# DTYPE:N runs at most N samples of each entry; DTYPE alone runs them all.
+DTYPES ?= float32:10 float64:3 int64:3 bool:3 complex64:3
+
+.PHONY: conformance
+conformance: .venv/installed
+	$(BIN)/python -m scripts.conformance --dtypes $(DTYPES) --docs docs/operators.md

@@ -44,7 +44,7 @@ def _work(job: Job) -> Outcome:
     return judge(*job)
 
 
-def _isolated(jobs: Sequence[Job]) -> Iterator[Outcome]:
+def isolated(jobs: Sequence[Job]) -> Iterator[Outcome]:
     """Run the jobs in a worker process, and start another after a crash."""
     done = 0
     while done < len(jobs):
@@ -54,15 +54,15 @@ def _isolated(jobs: Sequence[Job]) -> Iterator[Outcome]:
                 try:
                     yield worker.submit(_work, job).result()
                 except BrokenProcessPool:
-                    yield Outcome(job[0], job[1], "crash", "the process died, or ran out of time")
+                    yield Outcome(*job, "crash", "the process died, or ran out of time")
                     break
                 except Exception as error:
-                    yield Outcome(job[0], job[1], "error", f"the comparison raised {error!r}")
+                    yield Outcome(*job, "error", f"the comparison raised {error!r}")
 
 
-def _logged(log: Path | None) -> dict[tuple[str, str], Outcome]:
+def _logged(log: Path | None) -> dict[Job, Outcome]:
     lines = log.read_text().splitlines() if log and log.exists() else []
-    return {(outcome.name, outcome.dtype): outcome for outcome in (Outcome(**json.loads(line)) for line in lines)}
+    return {outcome.job: outcome for outcome in (Outcome(**json.loads(line)) for line in lines)}
 
 
 def main() -> int:
@@ -80,16 +80,16 @@ def main() -> int:
     known = _logged(arguments.log)
     if arguments.retry:
         known = {key: outcome for key, outcome in known.items() if outcome.verdict in ("match", "unexportable")}
-    pending = [job for job in jobs if job[:2] not in known]
-    for number, outcome in enumerate(_isolated(pending), 1):
-        known[outcome.name, outcome.dtype] = outcome
+    pending = [job for job in jobs if job not in known]
+    for number, outcome in enumerate(isolated(pending), 1):
+        known[outcome.job] = outcome
         print(
             f"[{number}/{len(pending)}] {outcome.verdict} {outcome.dtype} {outcome.name} {outcome.detail}", flush=True
         )
         if arguments.log:
             with arguments.log.open("a") as log:
                 print(json.dumps(dataclasses.asdict(outcome)), file=log)
-    outcomes = [known[job[:2]] for job in jobs]
+    outcomes = [known[job] for job in jobs]
     print(totals(outcomes))
     if arguments.docs:
         write_tables(arguments.docs, outcomes, f"python -m scripts.conformance --dtypes {' '.join(arguments.dtypes)}")

@@ -27,10 +27,15 @@ _SAMPLES_PER_PROGRAM = 12
 class Outcome:
     name: str
     dtype: str
+    most_samples: int | None
     verdict: str
     detail: str = ""
     is_random: bool = False
     samples: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def job(self) -> tuple[str, str, int | None]:
+        return self.name, self.dtype, self.most_samples
 
 
 class _Program(torch.nn.Module):
@@ -79,7 +84,7 @@ def _verdict(sample: Sample, dtype: torch.dtype, ours: Any, theirs: Any, is_rand
 
 
 def judge(name: str, dtype_name: str, most: int | None = None) -> Outcome:
-    dtype, outcome = getattr(torch, dtype_name), Outcome(name, dtype_name, "unexportable")
+    dtype, outcome = getattr(torch, dtype_name), Outcome(name, dtype_name, most, "unexportable")
     counts: collections.Counter[str] = collections.Counter()
     with _quiet():
         runnable = []

@@ -34,6 +34,14 @@ LAYERS = {
     "cross entropy": (lambda x: F.cross_entropy(x, torch.tensor([1, -100, 3])), [(3, 4)]),
     "embedding": (lambda w: F.embedding(torch.tensor([[1, 0, 1]]), w, padding_idx=0), [(3, 4)]),
     "views": (lambda x: x[1, 1:].sum() + x.diagonal(1).sum() + x.tril().unfold(1, 2, 1), [(3, 4)]),
+    "adaptive pooling": (lambda x: F.adaptive_avg_pool2d(x, (3, 2)) * F.adaptive_max_pool2d(x, (3, 2)), [(1, 2, 5, 7)]),
+    "resizing": (lambda x: F.interpolate(F.pad(x, [1] * 4, "replicate"), (3, 9), mode="bilinear"), [(1, 2, 4, 5)]),
+    "antialiasing": (lambda x: F.interpolate(x, (3, 9), mode="bicubic", antialias=True), [(1, 2, 7, 5)]),
+    "grid sampling": (lambda x, grid: F.grid_sample(x, grid, align_corners=False), [(1, 2, 4, 5), (1, 3, 2, 2)]),
+    "embedding bag": (
+        lambda w, s: F.embedding_bag(torch.tensor([1, 0, 1]), w, torch.tensor([0, 2]), mode="sum", per_sample_weights=s),
+        [(3, 4), (3,)],
+    ),
     "order": (lambda x: x.sort(0).values.cumsum(1).topk(2).values, [(3, 4)]),
 }
 
@@ -54,3 +62,8 @@ def test_a_layer_and_the_ops_of_its_gradient_match_eager(name):
 def test_a_query_that_sees_no_key_gives_zeros():
     mask = torch.tensor([[0.0, -math.inf], [-math.inf, -math.inf]])
     assert_matches_eager(F.scaled_dot_product_attention, *torch.randn(3, 1, 1, 2, 4), mask)
+
+
+def test_recurrent_layers():
+    for layer in (torch.nn.LSTM(3, 4, bidirectional=True), torch.nn.GRU(3, 4)):
+        assert_matches_eager(layer, torch.randn(2, 1, 3))

@@ -53,3 +53,8 @@ def test_linear_algebra_needs_no_custom_call():
         return linalg.solve(a, a), linalg.qr(a), linalg.svd(a), linalg.eigh(a), linalg.cholesky(a)
 
     assert "custom_call" not in bridge.export(program, (torch.eye(3),)).mlir("stablehlo")
+
+
+def test_gamma_functions_at_extreme_arguments():
+    values = torch.tensor([0, 1e-9, 0.5, 30, 2e5, 2.001e5, 1e20, torch.inf], dtype=torch.float64)
+    assert_matches_eager(lambda a, x: (a.igamma(x), a.igammac(x), x.polygamma(1)), values[:, None], values)

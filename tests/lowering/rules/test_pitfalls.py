@@ -176,3 +176,10 @@ def test_as_strided_reads_the_memory_behind_a_view():
         return doubled[1:].as_strided((2, 3), (1, 2)), doubled[2].as_strided((4,), (2,), 1), x[1].as_strided((5,), (1,))
 
     assert_exact(strided, torch.randn(3, 4))
+
+
+def test_conversions_round_and_wrap():
+    def converted(x):
+        return x.bfloat16().float(), x.half().float(), x.to(torch.uint8), x.to(torch.int8)
+
+    assert_exact(converted, torch.tensor([-1.3, 200.7, 300.1]))
