@@ -15,7 +15,7 @@ SLICE = {
     "float32": """
         addbmm cdist fft.irfftn frexp histc index_reduce.mean linalg.lu linalg.qr linalg.svd masked_scatter mode
         nn.functional.embedding_bag nn.functional.fractional_max_pool2d nonzero_static searchsorted special.zeta
-        special.legendre_polynomial_p _segment_reduce.offsets grid_sampler_3d
+        special.legendre_polynomial_p _segment_reduce.offsets
     """,
     "float64": "linalg.cholesky linalg.pinv logcumsumexp matrix_exp",
     "complex64": "fft.fft2 linalg.solve linalg.det nn.functional.conv1d",
@@ -48,7 +48,12 @@ def test_a_known_gap_is_refused_with_its_reason(name):
 
 @pytest.mark.parametrize(
     ("change", "verdict"),
-    [(torch.clone, "match"), (lambda x: x + 5e-5, "inexact"), (lambda x: x + 0.01, "wrong"), (torch.Tensor.double, "wrong")],
+    [
+        (torch.clone, "match"),
+        (lambda x: x + 5e-5, "inexact"),
+        (lambda x: x + 0.01, "wrong"),
+        (torch.Tensor.double, "wrong"),
+    ],
 )
 def test_the_comparison_sees_differences(change, verdict):
     (sample,), expected = samples_of("neg", torch.float32, 1), torch.ones(3)

@@ -17,6 +17,7 @@ from bridge.adapters.torch import pytree
 from bridge.api import exported as api
 from bridge.api.options import dumping_into, is_native
 from bridge.cli.inputs import dynamic_dims, named_sizes, read_input
+from bridge.cli.ops import describe_op, primitive_set
 from bridge.cli.programs import find_program, import_code, read_archive, read_text
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
@@ -126,3 +127,10 @@ def opt(arguments: argparse.Namespace) -> None:
         module = parse_module(read_text(arguments.file), arguments.file)
         run_passes(module, passes, dumping_into(Path(arguments.dump_dir)) if arguments.dump_dir else None)
         _write(print_module(module, locations=arguments.locations, elide=arguments.elide), arguments.output)
+
+
+def ops(arguments: argparse.Namespace) -> None:
+    for source in arguments.imports:
+        import_code(source)
+    import_installed()
+    print(describe_op(arguments.name) if arguments.name else primitive_set())

@@ -84,6 +84,9 @@ def build_parser() -> argparse.ArgumentParser:
     opt.add_argument("file", metavar="FILE.mlir", help="the module, or - for standard input")
     _add_passes(opt)
     _add_printing(opt)
+
+    ops = _add_command(commands, "ops", "list the primitive ops, or say how an op is handled")
+    ops.add_argument("name", metavar="NAME", nargs="?", help="an op, such as gelu or aten.add.Tensor")
     return parser
 
 

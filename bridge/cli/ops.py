@@ -22,7 +22,7 @@ def primitive_set() -> str:
     others = sorted({_name(op) for op in rules if not isinstance(op, OpOverload)})
     rest = f"Control flow, and functions of run-time numbers: {', '.join(others)}"
     return "\n".join(
-        [*signatures, "", rest, f"{len(signatures)} primitive ops. Every other op decomposes, or is refused."]
+        [*signatures, "", rest, f"{len(signatures)} primitive overloads. Every other op decomposes, or is refused."]
     )
 
 

@@ -20,6 +20,7 @@ from bridge.lowering.rules import (
     pooling,
     primitives,
     random,
+    recurrent,
     reductions,
     resampling,
     selection,

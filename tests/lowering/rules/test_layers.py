@@ -39,7 +39,9 @@ LAYERS = {
     "antialiasing": (lambda x: F.interpolate(x, (3, 9), mode="bicubic", antialias=True), [(1, 2, 7, 5)]),
     "grid sampling": (lambda x, grid: F.grid_sample(x, grid, align_corners=False), [(1, 2, 4, 5), (1, 3, 2, 2)]),
     "embedding bag": (
-        lambda w, s: F.embedding_bag(torch.tensor([1, 0, 1]), w, torch.tensor([0, 2]), mode="sum", per_sample_weights=s),
+        lambda w, s: F.embedding_bag(
+            torch.tensor([1, 0, 1]), w, torch.tensor([0, 2]), mode="sum", per_sample_weights=s
+        ),
         [(3, 4), (3,)],
     ),
     "order": (lambda x: x.sort(0).values.cumsum(1).topk(2).values, [(3, 4)]),
