@@ -9,7 +9,6 @@ import argparse
 import resource
 import subprocess
 import sys
-import time
 from typing import Any
 
 import torch
@@ -51,6 +50,7 @@ def build(name: str, *, small: bool) -> torch.nn.Module:
 
 
 def inputs_for(model: Any, batch: int = 2, length: int = 16) -> dict[str, torch.Tensor]:
+    """Images, or token sequences of which the last is padded."""
     if model.main_input_name == "pixel_values":
         side = getattr(model.config, "image_size", 224 if len(getattr(model.config, "depths", ())) > 2 else 32)
         return {"pixel_values": torch.randn(batch, 3, side, side)}
@@ -91,17 +91,14 @@ def check(name: str) -> bool:
     libraries = _peak_memory()
     model = build(name, small=False)
     inputs, compiled = inputs_for(model), bridge.compile(model)
-    start = time.perf_counter()
-    compiled(**inputs)
-    first_call = time.perf_counter() - start
-    for _ in range(3):
+    for _ in range(4):
         result = compiled(**inputs)
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     ratio = (_peak_memory() - libraries) / size
     error, is_real = largest_error(result, model(**inputs)), MODELS[name][0] is not None
     holds = error < TOLERANCE and not compiled.callbacks and (ratio < MOST_MEMORY or not is_real)
     memory = f"{size / MIB:.0f} | {libraries / MIB:.0f} | {ratio:.2f}" if is_real else "- | - | -"
-    print(f"| {name} | {error:.1e} | {memory} | {first_call:.1f} | {'ok' if holds else 'FAILED'} |", flush=True)
+    print(f"| {name} | {error:.1e} | {memory} | {'ok' if holds else 'FAILED'} |", flush=True)
     return holds
 
 
@@ -112,8 +109,8 @@ def main() -> int:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         return 0 if check(name) else 1
-    print("| model | error | weights, MiB | libraries, MiB | peak / weights | first call, s | |")
-    print("|---|---|---|---|---|---|---|", flush=True)
+    print("| model | error | weights, MiB | libraries, MiB | peak / weights | |")
+    print("|---|---|---|---|---|---|", flush=True)
     return max(abs(subprocess.run([sys.executable, __file__, "--only", name]).returncode) for name in MODELS)
 
 

@@ -30,10 +30,13 @@ def stablehlo_version() -> str:
 class XlaProgram:
     """Portable StableHLO, compiled for the CPU."""
 
-    def __init__(self, artifact: bytes) -> None:
+    def __init__(self, artifact: bytes, *, saves_memory: bool = False) -> None:
         client = _cpu_client()
         devices = xla_client.DeviceList(tuple(client.local_devices()))
-        self._loaded = client.compile_and_load(artifact, devices, xla_client.CompileOptions())
+        options = xla_client.CompileOptions()
+        if saves_memory:
+            options.env_option_overrides = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
+        self._loaded = client.compile_and_load(artifact, devices, options)
 
     def bytes_needed(self) -> int:
         statistics = self._loaded.get_compiled_memory_stats()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 from bridge.adapters.torch import move_storage
 
 ALIGNMENT = 64
+_MADV_PAGEOUT = 21
 _MAPPINGS = Path("/proc/self/maps")
 
 
@@ -17,6 +20,12 @@ def _private_file_mappings() -> list[range]:
     rows = (line.split() for line in _MAPPINGS.read_text().splitlines()) if _MAPPINGS.exists() else ()
     spans = (row[0].split("-") for row in rows if row[1].endswith("p") and row[4] != "0")
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def _page_out(address: int, size: int) -> None:
+    """Only advice, which loses no data: without it the file's pages stay resident beside the copy."""
+    skipped = address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), _MADV_PAGEOUT)
 
 
 def align_weights(weights: Iterable[torch.Tensor]) -> None:
@@ -30,3 +39,4 @@ def align_weights(weights: Iterable[torch.Tensor]) -> None:
         address = weight.untyped_storage().data_ptr()
         if any(address in mapping for mapping in mappings):
             move_storage(weight)
+            _page_out(address, weight.untyped_storage().nbytes())

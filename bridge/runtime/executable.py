@@ -24,7 +24,7 @@ from bridge.lowering.callbacks import is_callback
 from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
 from bridge.runtime.callbacks import RAISED, activity, enable_callbacks, take_exception
-from bridge.runtime.memory import require_memory
+from bridge.runtime.memory import release_free_memory, require_memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +76,16 @@ def _compile(module: ir.Operation) -> XlaProgram:
     stream = io.BytesIO()
     module.write_bytecode(stream)
     version = stablehlo.get_smaller_version(stablehlo_version(), stablehlo.get_current_version())
+    # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.
+    convolves = any(op.name == "stablehlo.convolution" for op in walk(module))
     try:
-        program = XlaProgram(stablehlo.serialize_portable_artifact_str(stream.getvalue(), version))
+        program = XlaProgram(
+            stablehlo.serialize_portable_artifact_str(stream.getvalue(), version), saves_memory=convolves
+        )
     except (XlaError, ValueError) as error:
         raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
+    if convolves:
+        release_free_memory()
     require_memory(program.bytes_needed(), "the program", "use smaller tensors")
     return program
 
