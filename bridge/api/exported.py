@@ -18,7 +18,7 @@ from bridge.api.options import Options, is_native
 from bridge.capture.convention import Convention, Template, ir_name
 from bridge.capture.environment import Environment
 from bridge.capture.exporting import Captured, adopt_exported, capture
-from bridge.capture.failures import MutatingRegionError
+from bridge.capture.failures import InferenceOnlyError
 from bridge.capture.graphs import example, placeholders
 from bridge.capture.outlining import unmatched
 from bridge.capture.specialize import specialize
@@ -245,7 +245,7 @@ class InferenceProgram(Program):
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise MutatingRegionError
+            raise InferenceOnlyError
         return super().run(tensors)
 
 

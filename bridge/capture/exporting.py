@@ -16,7 +16,7 @@ from bridge.adapters.torch import FakeTensor, keeping_custom_ops, pytree, storag
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
 from bridge.capture.dynamic import DynamicSizes, size_rules
 from bridge.capture.environment import Environment
-from bridge.capture.failures import MutatingRegionError, explaining_failures
+from bridge.capture.failures import InferenceOnlyError, explaining_failures
 from bridge.capture.functionalize import functionalize, has_mutation
 from bridge.capture.graphs import GraphBuilder, drop_unused_operands, from_module, placeholders
 from bridge.capture.loops import with_counted_loops
@@ -132,7 +132,7 @@ def capture(
     with dynamic.naming_arguments():
         try:
             exported = export(with_gradients=True)
-        except MutatingRegionError:
+        except InferenceOnlyError:
             exported, is_inference_only = export(with_gradients=False), True
     if unwritten:
         message = f"the compiled program does not update {', '.join(unwritten)}: keep state in a registered buffer"

@@ -36,13 +36,14 @@ def _culprit(chain: list[BaseException]) -> SourceLine | None:
     return next(filter(None, map(raising_line, reversed(chain))), None)
 
 
-class MutatingRegionError(BridgeError):
-    """`torch.cond` or `torch.while_loop` changes a tensor in place, which PyTorch allows only without gradients."""
+class InferenceOnlyError(BridgeError):
+    """The program has a region that PyTorch can trace only with gradients off."""
 
     def __init__(self) -> None:
         super().__init__(
-            "a region of torch.cond or its kin changes a tensor from outside it in place",
-            fix="use bridge.cond or bridge.while_loop, run under torch.no_grad(), or change a .clone()",
+            "PyTorch has no gradient for its own regions if they change an outside tensor in place, "
+            "or for some scans of dynamic length",
+            fix="run under torch.no_grad(), or use bridge.cond, bridge.for_loop and bridge.while_loop",
         )
 
 
@@ -66,8 +67,8 @@ def _explain(error: Exception) -> BridgeError:
     ):
         cause = "Python needs a tensor's value here, as an `if` does, but that is known only at run time"
         return BridgeError(cause, fix=_BRANCH_FIX)
-    if "input mutation during higher order op" in text:
-        return MutatingRegionError()
+    if "input mutation during higher order op" in text or re.search(r"call_function scan\(.*requires_grad=True", text):
+        return InferenceOnlyError()
     if "wrap unbacked SymInt" in text:
         cause = "torch.cond and its kin cannot use a number that .item() gave outside them"
         return BridgeError(cause, fix="call .item() inside the region, or use bridge.cond and bridge.while_loop")

@@ -145,3 +145,16 @@ def test_sizes_that_depend_on_data_are_refused_by_name(program, name):
     with pytest.raises(bridge.BridgeError, match=f"{name}.* depends on the data") as caught:
         bridge.export(program, (torch.ones(3),))
     assert "lambda x" in blamed_code(caught.value)
+
+
+def test_a_scan_of_dynamic_length_over_a_trained_weight():
+    weight = torch.tensor(2.0, requires_grad=True)
+
+    def horner(xs):
+        return scan(lambda c, x: (c * weight + x, c * 1), torch.zeros(()), xs)[0]
+
+    compiled = bridge.compile(horner, dynamic_shapes=[{0: "n"}])
+    with torch.no_grad():
+        assert (compiled(torch.ones(3)), compiled(torch.ones(4))) == (7, 15)
+    with pytest.raises(bridge.BridgeError, match="no_grad"):
+        compiled(torch.ones(3))
