@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from bridge import ext, hlo, kernels
     from bridge.api.compiled import CompiledFunction, CompiledModule, compile
     from bridge.api.exported import Exported, Program, export, parse
+    from bridge.api.saved import load
     from bridge.capture.control_flow import cond, for_loop, while_loop
     from bridge.ir.passes import register_pass
     from bridge.lowering.implementations import register_builder, register_jax, register_kernel, register_lowering
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "bridge.api.compiled": ("CompiledFunction", "CompiledModule", "compile"),
     "bridge.api.exported": ("Exported", "Program", "export", "parse"),
+    "bridge.api.saved": ("load",),
     "bridge.capture.control_flow": ("cond", "for_loop", "while_loop"),
     "bridge.ir.passes": ("register_pass",),
     "bridge.lowering.implementations": ("register_builder", "register_jax", "register_kernel", "register_lowering"),

@@ -16,11 +16,13 @@ from bridge.ir.dtypes import describe, element_type, torch_dtype
 from bridge.ir.passes import Pass, register_pass
 from bridge.ir.walk import blocks, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
+from bridge.lowering.routes import Target
 from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
 from bridge.ops.effects import check, random_bits, random_uniform
 from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
 from bridge.ops.registry import arguments_of, build_op, declare_op
+from bridge.runtime.folding import evaluate
 from bridge.runtime.memory import format_bytes, require_memory
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "Rewriter",
     "Role",
     "Scope",
+    "Target",
     "arguments_of",
     "before",
     "bind",
@@ -46,6 +49,7 @@ __all__ = [
     "declare_op",
     "describe",
     "element_type",
+    "evaluate",
     "example",
     "find_roles",
     "format_bytes",

@@ -31,13 +31,15 @@ from bridge.ir.walk import main_function, walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import callback_sites
 from bridge.lowering.pipeline import to_hybrid
+from bridge.lowering.routes import stage_text
 from bridge.lowering.sizes import known_number, require_known_shapes
-from bridge.ops.dialects import dialects_of
+from bridge.ops.dialects import dialect_stages, dialects_of
 from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import Executable, Parameter, libraries_of, parameters_of
 from bridge.runtime.refinement import refined
+from bridge.saving.programs import Saved, write_program
 
 STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels", "stablehlo")
 _STAGES_WITH_MAIN = ("hybrid", "optimized", "runtime", "stablehlo")
@@ -92,7 +94,7 @@ class Exported:
     ) -> str:
         """The text of a stage. `locations` adds each op's source line; `elide` hides constants of more elements."""
         if stage not in STAGES:
-            raise BridgeError(f"there is no stage {stage!r}", fix=f"use one of {', '.join(STAGES)}")
+            return self._dialect_stage(stage, inline_weights)
         if stage == "fx":
             if self._captured is None:
                 raise BridgeError("a program read from IR has no fx stage", fix="ask for a later stage")
@@ -110,6 +112,38 @@ class Exported:
                 module = module.clone(ip=False).operation
                 weight_files.inline_weights(module, self.weights)
             return print_module(module, locations=locations, elide=elide)
+
+    def _dialect_stage(self, stage: str, inline_weights: bool) -> str:
+        owners = dialect_stages()
+        if stage not in owners:
+            raise BridgeError(f"there is no stage {stage!r}", fix=f"use one of {', '.join([*STAGES, *owners])}")
+        with mlir_context():
+            module = self._module("optimized")
+            if inline_weights:
+                module = module.clone(ip=False).operation
+                weight_files.inline_weights(module, self.weights)
+            return stage_text(module, owners[stage], stage)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Exported:
+        """The same program with these arguments and its weights as constants. It takes nothing."""
+        return self.bind_tensors(self.convention.flatten(args, kwargs))
+
+    def bind_tensors(self, inputs: Sequence[torch.Tensor]) -> Exported:
+        """`bind`, with a tensor for each argument of `main` that is not a weight."""
+        tensors = [*inputs, *self.weights.values()]
+        if self.sizes:
+            raise BridgeError("a program with dynamic sizes cannot be bound", fix="export it with fixed sizes")
+        for parameter, tensor in zip(self.parameters, tensors, strict=True):
+            parameter.check(tensor)
+        with mlir_context():
+            module = self._module("hybrid").clone(ip=False).operation
+            weight_files.inline_arguments(module, [p.name for p in self.parameters], tensors)
+            return Exported(module, Convention.positional([], self.convention.results), self._options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program and its weights to one file, for `bridge.load`."""
+        with mlir_context():
+            write_program(os.fsdecode(path), Saved(self._module("optimized"), self.convention, self.weights))
 
     def write_mlir(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors
@@ -41,6 +41,16 @@ def inline_weights(module: ir.Operation, weights: Mapping[str, torch.Tensor]) ->
     if "arg_attrs" in main.attributes:
         del main.attributes["arg_attrs"]
     signature.declare(main, arguments, results)
+
+
+def inline_arguments(module: ir.Operation, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+    """Turn all of `main`'s arguments but the seed into constants."""
+    main = main_function(module)
+    arguments, results = signature.roles(main)
+    values = {f"{name} (argument {k})": tensor for k, (name, tensor) in enumerate(zip(names, tensors, strict=True))}
+    arguments[: len(values)] = [{signature.WEIGHT: name} for name in values]
+    signature.declare(main, arguments, results)
+    inline_weights(module, values)
 
 
 def _is_ours(path: Path) -> bool:

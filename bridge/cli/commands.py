@@ -16,6 +16,7 @@ import torch
 from bridge.adapters.torch import pytree
 from bridge.api import exported as api
 from bridge.api.options import dumping_into, is_native
+from bridge.api.saved import read_saved
 from bridge.cli.inputs import dynamic_dims, named_sizes, read_input
 from bridge.cli.ops import describe_op, primitive_set
 from bridge.cli.programs import find_program, import_code, read_archive, read_text
@@ -27,7 +28,10 @@ from bridge.ir.passes import run_passes
 from bridge.ir.text import print_module
 from bridge.ops.dialects import import_installed
 from bridge.ops.parsing import parse_module
+from bridge.saving.archive import is_saved_program
 
+_TYPE = re.compile(r"\s*\w+\[.*\]\s*")
+_SAVED = ".hlob"
 _COMMA_OUTSIDE_OPTIONS = re.compile(r",(?![^{(]*[})])")
 
 
@@ -51,10 +55,14 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[api.Exported,
         "keep_whole": [name.strip() for name in arguments.keep_whole.split(",") if name.strip()],
     }
     read = functools.partial(read_input, filled=filled, named=named_sizes(arguments.inputs))
-    if arguments.program.lower().endswith(".mlir") or arguments.program == "-":
+    if arguments.program.lower().endswith(_SAVED) or is_saved_program(arguments.program):
+        if options["keep_whole"]:
+            raise BridgeError("a saved program has no ATen ops left to keep whole", fix="export the Python program")
+        program: Any = read_saved(arguments.program, **options | {"optimize": False})
+    elif arguments.program.lower().endswith(".mlir") or arguments.program == "-":
         if options["keep_whole"]:
             raise BridgeError("IR has no ATen ops or modules left to keep whole", fix="export the Python program")
-        program: Any = api.parse(read_text(arguments.program), file=arguments.program, **options)
+        program = api.parse(read_text(arguments.program), file=arguments.program, **options)
     elif arguments.program.lower().endswith(".pt2"):
         program = read_archive(arguments.program)
     else:
@@ -86,8 +94,22 @@ def _write(text: str, path: str | None) -> None:
         write_atomically(path or "", text)
 
 
+def _bound(program: api.Exported, texts: list[str], inputs: list[torch.Tensor]) -> api.Exported:
+    if types := [text for text in texts if _TYPE.fullmatch(text)]:
+        raise BridgeError(f"--bind needs values, but {types[0]} is a type", fix="give a value or a .npy file")
+    return program.bind_tensors(inputs)
+
+
 def export(arguments: argparse.Namespace) -> None:
-    program, _ = _load(arguments, filled=False)
+    program, inputs = _load(arguments, filled=arguments.bind)
+    if arguments.bind:
+        program = _bound(program, arguments.inputs, inputs)
+    if (arguments.output or "").lower().endswith(_SAVED):
+        if arguments.stage != "hybrid" or arguments.weights or arguments.locations or arguments.elide is not None:
+            cause = "a saved program has one form, with its weights inside"
+            raise BridgeError(cause, fix="leave out --stage, --weights, --locations and --elide")
+        program.save(arguments.output)
+        return
     printing = {"locations": arguments.locations, "elide": arguments.elide}
     if arguments.output not in (None, "-"):
         is_device = os.path.exists(arguments.output) and not os.path.isfile(arguments.output)

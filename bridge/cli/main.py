@@ -15,8 +15,8 @@ from typing import Any
 import bridge
 from bridge.errors import BridgeError, BridgeWarning, is_user_file
 
-_PROGRAM = "file.py:name, package.module:name, a .pt2 archive or a .mlir file"
-_STAGES = "fx, hybrid (the default), optimized, runtime, kernels or stablehlo"
+_PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file or a saved program (.hlob)"
+_STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, or a dialect's, such as qasm"
 _INPUTS = "for each argument: a type (f32[4,8], f32[batch,8]), a value (0.3, 0.3:f64, [1,2]) or a .npy file"
 
 
@@ -71,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
         choices=("file", "inline", "arguments"),
         help="put the weights in a safetensors file beside the output (the default with -o), in the IR, or nowhere",
     )
+    export.add_argument("--bind", action="store_true", help="make the inputs' values and the weights constants")
     _add_passes(export)
     _add_printing(export)
 

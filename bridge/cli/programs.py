@@ -22,7 +22,7 @@ import torch
 from bridge.api.compiled import CompiledFunction, CompiledModule
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
 
-_FORMS = "name a program as file.py:name, package.module:name, file.pt2 or file.mlir"
+_FORMS = "name a program as file.py:name, package.module:name, file.pt2, file.mlir or file.hlob"
 
 
 def read_text(path: str) -> str:

@@ -27,6 +27,7 @@ class Dialect:
     check_runnable: Callable[[ir.Operation], None] | None
     rewrite_graph: Callable[[fx.Graph], None] | None
     gradient_methods: Mapping[str, GradientRewrite]
+    stages: Mapping[str, Callable[[ir.Operation], str]]
 
 
 _dialects: dict[str, Dialect] = {}
@@ -41,6 +42,7 @@ def register_dialect(
     check_runnable: Callable[[ir.Operation], None] | None = None,
     rewrite_graph: Callable[[fx.Graph], None] | None = None,
     gradient_methods: Mapping[str, GradientRewrite] | None = None,
+    stages: Mapping[str, Callable[[ir.Operation], str]] | None = None,
 ) -> None:
     """Give the passes to run on every program that has an op of this dialect.
 
@@ -48,11 +50,25 @@ def register_dialect(
     `cpu` target. `check_runnable(module)` raises if this machine cannot run a program that it may still export.
     `rewrite_graph(graph)` edits every captured FX graph in place. `gradient_methods` names more values of the option
     `gradient`, each with a function from a graph and its inputs' `requires_grad` to the graph to differentiate.
+    `stages` names more stages, each with a function from a module to its text. That module is a copy of `optimized`
+    with fixed sizes, in which calls are inlined and the other dialects are lowered to StableHLO.
     """
     if name in _dialects:
         raise BridgeError(f"the dialect {name} is registered already", fix="register each dialect once")
     native = lower if lower_native is None else lower_native
-    _dialects[name] = Dialect(name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {})
+    _dialects[name] = Dialect(
+        name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {}, stages or {}
+    )
+
+
+def is_registered(name: str) -> bool:
+    return name in _dialects
+
+
+def dialect_stages() -> dict[str, Dialect]:
+    """The stages that the installed dialects add, each with its dialect."""
+    import_installed()
+    return {stage: dialect for dialect in _dialects.values() for stage in dialect.stages}
 
 
 def graph_rewrites() -> list[Callable[[fx.Graph], None]]:

@@ -1,0 +1,26 @@
+"""`bridge.load`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from bridge.api.exported import Exported, Program
+from bridge.api.options import Options
+from bridge.ir.context import mlir_context
+from bridge.saving.programs import read_program
+
+
+def read_saved(path: str | os.PathLike[str], **options: Any) -> Exported:
+    # The file holds the program as it was after the optimizations that its author chose.
+    chosen = Options.of({"optimize": False} | options)
+    with mlir_context():
+        saved = read_program(os.fsdecode(path))
+        exported = Exported(saved.module, saved.convention, chosen)
+    exported.weights = saved.weights
+    return exported
+
+
+def load(path: str | os.PathLike[str], *, target: Any = "cpu", **options: Any) -> Program:
+    """The program that `Exported.save` wrote, verified, compiled and ready to call."""
+    return read_saved(path, **options).compile(target)
