@@ -35,3 +35,12 @@ DTYPES ?= float32:10 float64:3 int64:3 bool:3 complex64:3
 .PHONY: conformance
 conformance: .venv/installed
 	$(BIN)/python -m scripts.conformance --dtypes $(DTYPES) --docs docs/operators.md
+
+# These need real weights, and Inductor's C++ compiler.
+.PHONY: generate compare-backends
+generate: .venv/installed
+	$(BIN)/python examples/torch_compile.py --growing-tokens 200
+	$(BIN)/python examples/torch_compile.py --model distilbert/distilgpt2 --growing-tokens 20
+
+compare-backends: .venv/installed
+	$(BIN)/python examples/graph_dumps.py "$$(mktemp -d)"

@@ -3,14 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, GradientWarning
+from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, FallbackWarning, GradientWarning
 
 if TYPE_CHECKING:
-    from bridge import ext, hlo, kernels
+    from bridge import backends, dynamo, ext, hlo, kernels
     from bridge.api.compiled import CompiledFunction, CompiledModule, compile
     from bridge.api.exported import Exported, Program, export, parse
     from bridge.api.saved import load
+    from bridge.backends.interface import register_backend
     from bridge.capture.control_flow import cond, for_loop, while_loop
+    from bridge.device.registration import register_device
     from bridge.ir.passes import register_pass
     from bridge.lowering.implementations import register_builder, register_jax, register_kernel, register_lowering
 
@@ -19,13 +21,15 @@ _HOMES = {
     "bridge.api.compiled": ("CompiledFunction", "CompiledModule", "compile"),
     "bridge.api.exported": ("Exported", "Program", "export", "parse"),
     "bridge.api.saved": ("load",),
+    "bridge.backends.interface": ("register_backend",),
     "bridge.capture.control_flow": ("cond", "for_loop", "while_loop"),
+    "bridge.device.registration": ("register_device",),
     "bridge.ir.passes": ("register_pass",),
     "bridge.lowering.implementations": ("register_builder", "register_jax", "register_kernel", "register_lowering"),
 }
-_SUBMODULES = ("ext", "hlo", "kernels")
+_SUBMODULES = ("backends", "dynamo", "ext", "hlo", "kernels")
 
-__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", "GradientWarning", *_SUBMODULES]
+__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", "FallbackWarning", "GradientWarning", *_SUBMODULES]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 

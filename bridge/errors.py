@@ -55,6 +55,10 @@ class CallbackWarning(BridgeWarning):
     """Part of a compiled program runs by a call back to PyTorch."""
 
 
+class FallbackWarning(BridgeWarning):
+    """An op or a graph runs in eager PyTorch on the CPU, not on the target."""
+
+
 class GradientWarning(BridgeWarning):
     """A gradient is not the one that a user might take it for."""
 

@@ -265,3 +265,8 @@ def dynamic_size(shapes: Any, example: int) -> Any:
 def operator_names() -> list[str]:
     """Every registered op, as `find_op` takes it."""
     return torch._C._dispatch_get_all_op_names()
+
+
+def reference_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """PyTorch's decomposition of `op` toward prims."""
+    return torch._decomp.decomposition_table.get(op)

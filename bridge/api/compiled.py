@@ -22,6 +22,7 @@ from bridge.api.exported import (
     require_callable,
 )
 from bridge.api.options import Options, is_native
+from bridge.backends.placement import capturing_on_host, on_host
 from bridge.capture.convention import Template, signature_of
 from bridge.capture.dynamic import DynamicSizes
 from bridge.capture.environment import Environment
@@ -92,13 +93,14 @@ class CompiledFunction:
         with mlir_context():
             environment, entries = self._refresh()
             for position, tensor in enumerate(tensors):
-                require_dense_cpu(f"input {position}", tensor)
+                require_dense_cpu(f"input {position}", on_host(tensor))
 
             def entry_for(key: Hashable, **how: Any) -> _Entry:
                 entry = entries.pop(key, None)
                 if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
-                    captured = capture(self.__wrapped__, args, kwargs, environment, **how)
-                    program = of_users_program(captured, self._options).compile(self._target)
+                    with capturing_on_host(environment.tensors.values()):
+                        captured = capture(self.__wrapped__, args, kwargs, environment, **how)
+                    program = of_users_program(captured, self._options, self._target).compile(self._target)
                     entry = _Entry(program, _types(list(captured.weights.values())), captured.works_in_place)
                 entries[key] = entry
                 return entry

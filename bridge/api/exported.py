@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,11 @@ from torch_mlir import ir
 from bridge.api import weights as weight_files
 from bridge.api.gradients import Derivative, Gradients
 from bridge.api.options import Options, is_native
+from bridge.backends.executables import ModuleExecutable, TableExecutable, prepared
+from bridge.backends.interface import Backend, find_backend
+from bridge.backends.placement import Placed, capturing_on_host, on_host, together
 from bridge.capture.convention import Convention, Template, ir_name
+from bridge.capture.decompose import decompose
 from bridge.capture.environment import Environment
 from bridge.capture.exporting import Captured, adopt_exported, capture
 from bridge.capture.failures import InferenceOnlyError
@@ -33,6 +38,7 @@ from bridge.lowering.callbacks import callback_sites
 from bridge.lowering.pipeline import to_hybrid
 from bridge.lowering.routes import stage_text
 from bridge.lowering.sizes import known_number, require_known_shapes
+from bridge.lowering.table import rules
 from bridge.ops.dialects import dialect_stages, dialects_of
 from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
@@ -59,6 +65,7 @@ class Exported:
         """The tensors that `main` takes after the call's own, by name."""
         self._captured = captured
         self._options = options
+        self._target: str | None = None
         self._pipeline = options.pipeline()
         self._modules: dict[str, ir.Operation] = {}
         self.sizes = captured.sizes if captured else signature.size_rules(hybrid)
@@ -72,11 +79,14 @@ class Exported:
             self._pipeline.observe("hybrid", hybrid)
 
     @staticmethod
-    def of(captured: Captured, options: Options) -> Exported:
+    def of(captured: Captured, options: Options, target: str | None = None) -> Exported:
         with mlir_context():
-            # A dynamic program runs as static ones, so its own IR is built only for those who ask to see it.
-            hybrid = None if captured.sizes else to_hybrid(captured, options.keep_whole)
-            return Exported(hybrid, captured.convention, options, captured)
+            # A dynamic program runs as static ones, and a user's backend changes the graph first, so their own IR is
+            # built only for those who ask to see it.
+            hybrid = None if captured.sizes or find_backend(target) else to_hybrid(captured, options.keep_whole)
+            exported = Exported(hybrid, captured.convention, options, captured)
+            exported._target = target
+            return exported
 
     def _module(self, stage: str) -> ir.Operation:
         if stage not in self._modules:
@@ -187,7 +197,7 @@ class Exported:
     @property
     def parameters(self) -> list[Any]:
         """The name, shape and dtype of each argument of `main`."""
-        if self._captured is not None and self.sizes:
+        if self._captured is not None and (self.sizes or "hybrid" not in self._modules):
             names = [*self.convention.tensors, *self.weights]
             return [
                 Parameter(ir_name(name), tuple(map(known_number, x.shape)), x.dtype, k >= len(self.convention.tensors))
@@ -208,7 +218,40 @@ class Exported:
             wanted = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters]
         derived = dataclasses.replace(self._options, keep_whole=())
         with mlir_context():
-            return Derivative(self._captured, wanted, self._options.gradient, lambda part: Exported.of(part, derived))
+            derive = functools.partial(Exported.of, options=derived, target=self._target)
+            return Derivative(self._captured, wanted, self._options.gradient, derive)
+
+    def as_seen_by(self, target: str) -> Exported:
+        """The program after the decomposition and the transforms of a user's backend; else itself."""
+        backend = find_backend(target)
+        if self._captured is None or backend is None or (backend.compiler and not backend.fx_transforms):
+            return self
+        with mlir_context():
+            return Exported.of(prepared(self._captured, backend), self._options, target)
+
+    def decomposed(self) -> torch.fx.Graph:
+        """The graph in primitives."""
+        if self._captured is None:
+            raise BridgeError("a program read from IR has no graph", fix="export it from Python")
+        with mlir_context():
+            return decompose(self._captured.graph, find_backend(self._target) or rules)
+
+    def _on_backend(self, backend: Backend, kind: type[Program]) -> Program:
+        if self._captured is None and (backend.compiler is None or backend.fx_transforms):
+            cause = f"the backend {backend.name} needs the FX graph, which a program read from IR does not have"
+            raise BridgeError(cause, fix="compile it from its Python source")
+        if backend.compiler is None and self._options.passes:
+            raise BridgeError(f"the backend {backend.name} runs no MLIR passes", fix="leave out passes=")
+        shown = self.as_seen_by(backend.name)
+        executable: Any
+        if backend.compiler is None:
+            executable = TableExecutable(shown._captured, backend)  # type: ignore[arg-type]
+        else:
+            _require_values(shown._module("hybrid"))
+            executable = ModuleExecutable(shown._module("stablehlo"), backend, self._pipeline.observe)
+        program = kind(self, executable, [], backend.name)
+        program.mlir = shown.mlir
+        return program
 
     def compile(self, target: str = "cpu", *, quiet: bool = False) -> Program:
         """`quiet` leaves out the warning about calls back."""
@@ -218,7 +261,9 @@ class Exported:
             return DynamicProgram(self, target)
         kind = InferenceProgram if self._captured and self._captured.is_inference_only else Program
         with mlir_context():
-            _require_values(self._modules["hybrid"])
+            if backend := find_backend(target):
+                return self._on_backend(backend, kind)
+            _require_values(self._module("hybrid"))
             for dialect in dialects_of(self._module("optimized")):
                 if dialect.check_runnable:
                     dialect.check_runnable(self._module("optimized"))
@@ -233,7 +278,9 @@ class Exported:
         assert self.sizes is not None
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         if self._captured is not None:
-            return Exported.of(specialize(self._captured, sizes), self._options).compile(target)
+            return Exported.of(specialize(self._captured, sizes), self._options, target).compile(target)
+        if find_backend(target):
+            raise BridgeError(f"the backend {target} takes no dynamic IR", fix="export the program with fixed sizes")
         with mlir_context():
             _require_values(self._modules["hybrid"])
             return Program(self, Executable(refined(self._module("stablehlo"), shapes)), self._callbacks("stablehlo"))
@@ -255,8 +302,8 @@ class Program:
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""
         self.mlir: Callable[..., str] = exported.mlir
-        self.executable = executable
-        self._gradients = Gradients(exported, target, executable, executable.written)
+        self.executable = Placed(executable)
+        self._gradients = Gradients(exported, target, self.executable, executable.written)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run([*self.exported.convention.flatten(args, kwargs), *self.exported.weights.values()])
@@ -264,6 +311,8 @@ class Program:
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Call with a tensor for each argument of `main`, weights included."""
         is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+        if is_training:
+            tensors = together(tensors, self.executable.written)
         return self.exported.convention.results.fill((self._gradients if is_training else self.executable)(tensors))
 
     @property
@@ -305,7 +354,7 @@ class DynamicProgram(Program):
         program = self._by_shapes.get(shapes)
         if program is None:
             for parameter, tensor in zip(self._parameters, tensors, strict=True):
-                parameter.check(tensor)
+                parameter.check(on_host(tensor))
             with mlir_context():
                 program = self._by_shapes[shapes] = self.exported.compile_for([t.shape for t in tensors], self._target)
                 while len(self._by_shapes) > MOST_PROGRAMS:
@@ -325,7 +374,7 @@ class DynamicProgram(Program):
         return self._latest.backward
 
 
-def of_users_program(captured: Captured, options: Options) -> Exported:
+def of_users_program(captured: Captured, options: Options, target: str | None = None) -> Exported:
     """`Exported.of`, with the complaints that should come at once."""
     if missing := unmatched(captured.graph, options.keep_whole):
         names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
@@ -333,7 +382,7 @@ def of_users_program(captured: Captured, options: Options) -> Exported:
         warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
     if captured.sizes:
         require_known_shapes(captured.graph)
-    return Exported.of(captured, options)
+    return Exported.of(captured, options, target)
 
 
 def export(
@@ -352,7 +401,9 @@ def export(
                 raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
             return of_users_program(adopt_exported(f), chosen)
         require_callable(f)
-        captured = capture(f, args, kwargs or {}, Environment(f), dynamic_shapes=chosen.dynamic_shapes)
+        environment = Environment(f)
+        with capturing_on_host(environment.tensors.values()):
+            captured = capture(f, args, kwargs or {}, environment, dynamic_shapes=chosen.dynamic_shapes)
         return of_users_program(captured, chosen)
 
 

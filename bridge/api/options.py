@@ -12,6 +12,7 @@ from typing import Any
 
 from torch_mlir import ir
 
+from bridge.backends.interface import backends, find_backend
 from bridge.capture.outlining import require_keepable
 from bridge.errors import BridgeError
 from bridge.ir.files import write_atomically
@@ -25,8 +26,10 @@ TARGETS = {"cpu": True, "xla": False}
 
 
 def is_native(target: str) -> bool:
-    if target not in TARGETS:
-        raise BridgeError(f"there is no target {target!r}", fix=f"use one of {', '.join(TARGETS)}")
+    if find_backend(target):
+        return False
+    if not isinstance(target, str) or target not in TARGETS:
+        raise BridgeError(f"there is no target {target!r}", fix=f"use one of {', '.join([*TARGETS, *backends])}")
     return TARGETS[target]
 
 

@@ -1,0 +1,19 @@
+"""Targets of the user's own: a table of primitives or a compiler of the MLIR module, and the tools to write one."""
+
+from bridge.backends.conformance import Conformance, check_conformance
+from bridge.backends.inspection import graph_of, missing_primitives
+from bridge.backends.interface import Backend, register_backend
+from bridge.backends.prims import to_prims
+from bridge.backends.reduction import Spec, primitive_set
+
+__all__ = [
+    "Backend",
+    "Conformance",
+    "Spec",
+    "check_conformance",
+    "graph_of",
+    "missing_primitives",
+    "primitive_set",
+    "register_backend",
+    "to_prims",
+]

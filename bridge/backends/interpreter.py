@@ -1,0 +1,110 @@
+"""Running a graph op by op, with a backend's table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.adapters.torch import OpOverload
+from bridge.backends.interface import Backend
+from bridge.backends.reduction import DRAWS, ON_HOST, Spec, spec_of
+from bridge.capture.graphs import example, outputs, placeholders
+from bridge.errors import BridgeError, bridge_error_like, summary
+from bridge.ir.dtypes import describe
+from bridge.ops.effects import new_seed
+
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
+
+
+class Interpreter:
+    """One call. Regions, checks, numbers and random draws are handled here, so no table needs them."""
+
+    def __init__(self, backend: Backend, seed: torch.Tensor | None) -> None:
+        self._backend = backend
+        self._state = None if seed is None else int(seed)
+
+    def run(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+        values: dict[fx.Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
+        readers = {node: len(node.users) for node in graph.nodes}
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                held = example(node)
+                values[node] = held if isinstance(held, fx.Graph) else self._backend.to_array(held.detach().clone())
+            elif node.op == "call_function":
+                values[node] = self._blamed(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+                for source in node.all_input_nodes:
+                    readers[source] -= 1
+                    if not readers[source]:
+                        del values[source]
+        return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+    def _blamed(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._step(node, args, kwargs)
+        except BridgeError as error:
+            raise error.at(node.meta.get("line")) from error.__cause__
+        except Exception as error:
+            cause = f"{node.target} failed on the backend {self._backend.name}: {summary(error)}"
+            failure = bridge_error_like(type(error) if type(error).__module__ == "builtins" else RuntimeError)
+            fix = "if the program runs in eager PyTorch on these inputs, correct the primitive"
+            raise failure(cause, fix=fix).at(node.meta.get("line")) from error
+
+    def _step(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op: Any = node.target
+        backend, out = self._backend, spec_of(node.meta.get("val"))
+        if op is higher_order.cond:
+            is_true = args[0] if isinstance(args[0], int) else backend.to_tensor(args[0])
+            return self.run(args[1 if is_true else 2], args[3])
+        if op is higher_order.while_loop:
+            test, body, carry, captured = args
+            while self._truth(*self.run(test, [*carry, *captured])):
+                carry = self.run(body, [*carry, *captured])
+            return list(carry)
+        if not isinstance(op, OpOverload):
+            return op(*args, **kwargs)
+        if op in DRAWS:
+            return backend.to_array(self._draw(op, out, args))
+        if op is torch.ops.bridge.random_state.default:
+            return backend.to_array(torch.tensor(self._random_state(), device="cpu"))
+        if op is torch.ops.bridge.set_random_state.default:
+            self._state = int(backend.to_tensor(args[0]))
+            return None
+        if op is aten._assert_tensor_metadata.default:
+            return None  # Capture has checked it.
+        if op in ON_HOST or op.namespace == "bridge":
+            pairs = zip(args, example(node.args), strict=True)
+            result = op(*(backend.to_tensor(x) if isinstance(f, torch.Tensor) else x for x, f in pairs), **kwargs)
+            return backend.to_array(result) if isinstance(result, torch.Tensor) else result
+        result = (backend.primitives or {})[op](out, *args, **kwargs)
+        self._check(op, out, result)
+        return result
+
+    def _truth(self, value: Any) -> bool:
+        return bool(value if isinstance(value, int) else self._backend.to_tensor(value))
+
+    def _random_state(self) -> int:
+        if self._state is None:
+            self._state = int(new_seed())
+        return self._state
+
+    def _draw(self, op: OpOverload, out: Spec, args: Any) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(self._random_state())
+        self._state = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+        blank = torch.empty(out.shape, dtype=out.dtype, device="cpu")
+        if op is aten.randint.low:
+            return blank.random_(args[0], args[1], generator=generator)
+        is_uniform = op in (aten.rand.default, aten.rand_like.default)
+        return blank.uniform_(generator=generator) if is_uniform else blank.normal_(generator=generator)
+
+    def _check(self, op: OpOverload, out: Any, result: Any) -> None:
+        """A wrong shape would be broadcast by the next op, and go unseen."""
+        if isinstance(out, list):
+            for pair in zip(out, result, strict=True):
+                self._check(op, *pair)
+        elif out is not None and (result is None or tuple(getattr(result, "shape", out.shape)) != out.shape):
+            given = "nothing" if result is None else f"the shape {list(result.shape)}"
+            cause = f"{op} of the backend {self._backend.name} gives {given}, but the op gives {describe(*out)}"
+            raise BridgeError(cause, fix="return an array of out.shape and out.dtype")

@@ -1,0 +1,102 @@
+"""Tensors on the registered device. Their bytes lie in host memory, so every target reads them without a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from bridge.adapters import torch_device
+from bridge.adapters.torch import pytree
+
+
+@dataclasses.dataclass
+class _Registration:
+    device: torch.device | None = None
+    target: str = "cpu"
+
+
+registration = _Registration()
+_CPU = torch.device("cpu")
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device == registration.device
+
+
+def on_host(value: Any) -> Any:
+    """A device tensor as a CPU tensor on the same memory, the device as the CPU, and anything else as it is."""
+    if isinstance(value, torch.device):
+        return _CPU if registration.device and value.type == registration.device.type else value
+    return torch_device.host_view(value) if is_on_device(value) else value
+
+
+def on_device(value: Any) -> Any:
+    """A CPU tensor that nothing else uses as a device tensor on the same memory."""
+    assert registration.device is not None
+    is_plain = isinstance(value, torch.Tensor) and value.is_cpu
+    return torch_device.device_view(value, registration.device) if is_plain else value
+
+
+class Placed:
+    """An executable that also takes device tensors. If it gets any, its results are on the device."""
+
+    def __init__(self, executable: Any) -> None:
+        self._executable = executable
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_executable"), name)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], *seed: Any) -> list[Any]:
+        if registration.device is None or not any(map(is_on_device, tensors)):
+            return self._executable(tensors, *seed)
+        views = [on_host(tensor) for tensor in tensors]
+        with torch_device.sharing_versions(tensors, views):
+            return [on_device(result) for result in self._executable(views, *seed)]
+
+
+def together(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> Sequence[torch.Tensor]:
+    """All gradients come back on the device, so a CPU input that wants one is moved there, where autograd sees it."""
+    if registration.device is None or not any(map(is_on_device, tensors)):
+        return tensors
+    return [x.to(registration.device) if x.requires_grad and k not in written else x for k, x in enumerate(tensors)]
+
+
+class _DeviceAsCpu(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        assert registration.device is not None
+        name = registration.device.type
+        if getattr(func, "__name__", None) == name:
+            return args[0]
+
+        def moved(value: Any) -> Any:
+            is_named = isinstance(value, str | torch.device) and str(value).partition(":")[0] == name
+            return _CPU if is_named else value
+
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:
+            kwargs["device"] = moved(kwargs["device"])
+        return func(*(pytree.tree_map(moved, args) if func is torch.Tensor.to else args), **kwargs)
+
+
+@contextlib.contextmanager
+def capturing_on_host(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """A program is captured as for the CPU: meanwhile, its weights and the device's name stand for the CPU's."""
+    if registration.device is None:
+        yield
+        return
+    originals = [(weight, weight.data) for weight in weights if is_on_device(weight)]
+    try:
+        for weight, data in originals:
+            weight.data = on_host(data)
+        with _DeviceAsCpu():
+            yield
+    finally:
+        for weight, data in originals:
+            weight.data = data

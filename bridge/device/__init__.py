@@ -1,0 +1,1 @@
+"""A named PyTorch device whose ops run on one of the compiler's targets."""
