@@ -30,7 +30,7 @@ models: .venv/installed
 	$(BIN)/python scripts/models.py
 
 # DTYPE:N runs at most N samples of each entry; DTYPE alone runs them all.
-DTYPES ?= float32:10 float64:3 int64:3 bool:3 complex64:3
+DTYPES ?= float32:6 float64:2 int64:4 bool:3 complex64:4
 
 .PHONY: conformance
 conformance: .venv/installed

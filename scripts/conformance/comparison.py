@@ -24,7 +24,9 @@ def _singular(sample: Sample, u: torch.Tensor, s: torch.Tensor, v: torch.Tensor)
 
 def _chosen(sample: Sample, values: torch.Tensor, indices: torch.Tensor) -> Results:
     (x, *rest), options = sample.call
-    position = 0 if sample.entry.name == "mode" else 1
+    if options.get("stable"):
+        return [values, indices]
+    position = 1 if sample.entry.name in ("topk", "kthvalue") else 0
     dim = rest[position] if len(rest) > position else options.get("dim", -1)
     picked = x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim)).reshape(values.shape)
     is_unordered = sample.entry.name == "topk" and len(rest) > 3 and not rest[3]
@@ -38,6 +40,8 @@ _INVARIANTS: dict[str, Callable[..., Results]] = {
     "topk": _chosen,
     "kthvalue": _chosen,
     "mode": _chosen,
+    "sort": _chosen,
+    "argsort": lambda sample, indices: _chosen(sample, indices, indices)[1:],
 }
 """PyTorch leaves open the signs of singular vectors and eigenvectors, and which of several equal values an index
 names. For these entries, what the results determine is compared."""

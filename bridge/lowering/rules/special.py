@@ -48,7 +48,7 @@ def _zeta(x: Tensor, q: Tensor) -> Tensor:
     head, far = hlo.while_loop(lambda _, shifted: hlo.reduce("or", is_near(shifted), range(q.ndim)), step, start)
     tail = hlo.elementwise(functools.partial(hlo.binary, "chlo.zeta"), [x, far])
     has_vanished = is_summed & hlo.compare("EQ", hlo.binary("power", far, 1 - x), 0)
-    is_undefined = (q < 0) & hlo.compare("NE", x, hlo.unary("floor", x))
+    is_undefined = (x < 1) | ((q < 0) & hlo.compare("NE", x, hlo.unary("floor", x)))
     total = hlo.select(is_undefined, math.nan, hlo.select(has_vanished, head, head + tail))
     return hlo.select(is_pole, math.inf, total)
 

@@ -183,3 +183,9 @@ def test_conversions_round_and_wrap():
         return x.bfloat16().float(), x.half().float(), x.to(torch.uint8), x.to(torch.int8)
 
     assert_exact(converted, torch.tensor([-1.3, 200.7, 300.1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_wide_unsigned_integers(dtype):
+    x = torch.tensor([3, torch.iinfo(dtype).max, 0], dtype=dtype)
+    assert_exact(lambda x: (x * x, x == x[0], x.double(), x.long(), x.sort(), torch.cat([x, x])), x)
