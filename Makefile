@@ -44,3 +44,13 @@ generate: .venv/installed
 
 compare-backends: .venv/installed
 	$(BIN)/python examples/graph_dumps.py "$$(mktemp -d)"
+
+# Catalyst pins another JAX, and neither it nor Qiskit is needed to use the compiler.
+.PHONY: interop
+.venv-%/installed: scripts/interop/requirements-%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --requirement $<
+	touch $@
+
+interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
+	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/quantum/interop

@@ -14,7 +14,7 @@ from bridge.errors import bridge_error_like, hide_frames, user_line
 from bridge.ir.context import before, mlir_context, source_line
 from bridge.ir.dtypes import describe, element_type, torch_dtype
 from bridge.ir.passes import Pass, register_pass
-from bridge.ir.walk import blocks, operations, producer, replace, users, walk
+from bridge.ir.walk import blocks, main_function, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.routes import Target
 from bridge.ops.definition import bind
@@ -56,6 +56,7 @@ __all__ = [
     "hide_frames",
     "ir",
     "is_tracing",
+    "main_function",
     "mlir_context",
     "opaque_kind",
     "operations",

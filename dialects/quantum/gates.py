@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,10 @@ class Gate:
     angles: tuple[str, ...] = ()
     is_symmetric: bool = False
     """Whether the order of its wires makes no difference."""
+    qasm: str | None = None
+    """Its name in OpenQASM's standard library, if it is there."""
+    catalyst: str | None = None
+    """Its name in Catalyst and PennyLane."""
 
     @property
     def wire_count(self) -> int:
@@ -78,37 +83,37 @@ class Gate:
         return not self.angles and np.allclose(self.factors[0].constant, self.factors[0].adjoint.constant)
 
 
-def _rotating(name: str, title: str, form: Form, controls: int = 0, *, is_symmetric: bool = False) -> Gate:
-    return Gate(name, title, (form,), controls, ("angle",), is_symmetric)
+def _rotating(name: str, title: str, form: Form, controls: int = 0, **rest: Any) -> Gate:
+    return Gate(name, title, (form,), controls, ("angle",), **rest)
 
 
 GATES = {
     gate.name: gate
     for gate in (
-        Gate("h", "Hadamard", (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),)),
-        Gate("x", "Pauli X", (X,)),
-        Gate("y", "Pauli Y", (fixed(PAULIS["Y"]),)),
-        Gate("z", "Pauli Z", (_Z,)),
-        Gate("s", "Square root of Z", (S,)),
-        Gate("t", "Fourth root of Z", (fixed(np.diag([1, np.exp(0.25j * np.pi)])),)),
-        Gate("sx", "Square root of X", (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),)),
-        Gate("cnot", "Controlled X", (X,), controls=1),
-        Gate("cz", "Controlled Z", (_Z,), controls=1, is_symmetric=True),
-        Gate("swap", "Swap", (SWAP,), is_symmetric=True),
-        Gate("toffoli", "X with two controls", (X,), controls=2),
-        Gate("cswap", "Controlled swap", (SWAP,), controls=1),
-        _rotating("rx", "Rotation about X", rotation("X")),
-        _rotating("ry", "Rotation about Y", rotation("Y")),
-        _rotating("rz", "Rotation about Z", rotation("Z")),
-        _rotating("phase", "Phase shift", _PHASE),
-        Gate("rot", "RZ(phi), RY(theta), then RZ(omega)", tuple(map(rotation, "ZYZ")), 0, ("phi", "theta", "omega")),
-        _rotating("crx", "Controlled rotation about X", rotation("X"), 1),
-        _rotating("cry", "Controlled rotation about Y", rotation("Y"), 1),
-        _rotating("crz", "Controlled rotation about Z", rotation("Z"), 1),
-        _rotating("cphase", "Controlled phase shift", _PHASE, 1, is_symmetric=True),
-        _rotating("rxx", "Rotation about XX", rotation("XX"), is_symmetric=True),
-        _rotating("ryy", "Rotation about YY", rotation("YY"), is_symmetric=True),
-        _rotating("rzz", "Rotation about ZZ", rotation("ZZ"), is_symmetric=True),
+        Gate("h", "Hadamard", (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),), qasm="h", catalyst="Hadamard"),
+        Gate("x", "Pauli X", (X,), qasm="x", catalyst="PauliX"),
+        Gate("y", "Pauli Y", (fixed(PAULIS["Y"]),), qasm="y", catalyst="PauliY"),
+        Gate("z", "Pauli Z", (_Z,), qasm="z", catalyst="PauliZ"),
+        Gate("s", "Square root of Z", (S,), qasm="s", catalyst="S"),
+        Gate("t", "Fourth root of Z", (fixed(np.diag([1, np.exp(0.25j * np.pi)])),), qasm="t", catalyst="T"),
+        Gate("sx", "Square root of X", (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),), qasm="sx", catalyst="SX"),
+        Gate("cnot", "Controlled X", (X,), controls=1, qasm="cx", catalyst="CNOT"),
+        Gate("cz", "Controlled Z", (_Z,), controls=1, is_symmetric=True, qasm="cz", catalyst="CZ"),
+        Gate("swap", "Swap", (SWAP,), is_symmetric=True, qasm="swap", catalyst="SWAP"),
+        Gate("toffoli", "X with two controls", (X,), controls=2, qasm="ccx", catalyst="Toffoli"),
+        Gate("cswap", "Controlled swap", (SWAP,), controls=1, qasm="cswap", catalyst="CSWAP"),
+        _rotating("rx", "Rotation about X", rotation("X"), qasm="rx", catalyst="RX"),
+        _rotating("ry", "Rotation about Y", rotation("Y"), qasm="ry", catalyst="RY"),
+        _rotating("rz", "Rotation about Z", rotation("Z"), qasm="rz", catalyst="RZ"),
+        _rotating("phase", "Phase shift", _PHASE, qasm="p", catalyst="PhaseShift"),
+        Gate("rot", "RZ(phi), RY(theta), then RZ(omega)", tuple(map(rotation, "ZYZ")), 0, ("phi", "theta", "omega"), catalyst="Rot"),
+        _rotating("crx", "Controlled rotation about X", rotation("X"), 1, qasm="crx", catalyst="CRX"),
+        _rotating("cry", "Controlled rotation about Y", rotation("Y"), 1, qasm="cry", catalyst="CRY"),
+        _rotating("crz", "Controlled rotation about Z", rotation("Z"), 1, qasm="crz", catalyst="CRZ"),
+        _rotating("cphase", "Controlled phase shift", _PHASE, 1, is_symmetric=True, qasm="cp", catalyst="ControlledPhaseShift"),
+        _rotating("rxx", "Rotation about XX", rotation("XX"), is_symmetric=True, catalyst="IsingXX"),
+        _rotating("ryy", "Rotation about YY", rotation("YY"), is_symmetric=True, catalyst="IsingYY"),
+        _rotating("rzz", "Rotation about ZZ", rotation("ZZ"), is_symmetric=True, catalyst="IsingZZ"),
     )
 }
 UNITARY_OPS = (*GATES, "pauli_rot", "unitary")

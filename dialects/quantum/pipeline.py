@@ -5,6 +5,7 @@ from __future__ import annotations
 from bridge import ext
 from bridge.ext import ir
 from dialects.quantum import backward, forward, gradients, lowering, modifiers, optimize, shifts  # noqa: F401  Imports enter rules.
+from dialects.quantum.interop import catalyst, qasm
 from dialects.quantum.native.simulator import NativeSimulator
 from dialects.quantum.portable import PortableSimulator
 
@@ -28,5 +29,6 @@ ext.register_dialect(
     lower_native=[to_native],
     gradient_methods={"parameter-shift": shifts.with_shifts},
     rewrite_graph=modifiers.resolve,
+    stages={"qasm": qasm.write, "catalyst": catalyst.write},
     check_runnable=lowering.require_memory,
 )

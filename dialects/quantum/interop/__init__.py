@@ -1,0 +1,1 @@
+"""Circuits in the languages of other tools: the `qasm` and `catalyst` stages."""
