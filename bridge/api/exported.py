@@ -36,9 +36,10 @@ from bridge.ir.walk import main_function, walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import callback_sites
 from bridge.lowering.pipeline import to_hybrid
-from bridge.lowering.routes import stage_text
+from bridge.lowering.routes import Target, lowered_for, stage_text
 from bridge.lowering.sizes import known_number, require_known_shapes
 from bridge.lowering.table import rules
+from bridge.lowering.torch_dialect import to_torch_dialect
 from bridge.ops.dialects import dialect_stages, dialects_of
 from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
@@ -47,7 +48,7 @@ from bridge.runtime.executable import Executable, Parameter, libraries_of, param
 from bridge.runtime.refinement import refined
 from bridge.saving.programs import Saved, write_program
 
-STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels", "stablehlo")
+STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels", "stablehlo", "torch")
 _STAGES_WITH_MAIN = ("hybrid", "optimized", "runtime", "stablehlo")
 WEIGHT_PLACES = ("file", "inline", "arguments")
 MOST_PROGRAMS = 64
@@ -112,6 +113,11 @@ class Exported:
                 return f"{self._captured.graph}\n"
             return self._captured.source.print_readable(print_output=False).rstrip() + "\n"
         with mlir_context():
+            if stage == "torch":
+                if self._captured is None or inline_weights:
+                    cause = "the torch stage is made from the captured graph, with the weights as arguments"
+                    raise BridgeError(cause, fix="export the Python program, and do not bind or inline anything")
+                return print_module(to_torch_dialect(self._captured.graph), locations=locations, elide=elide)
             if stage == "kernels":
                 texts = [
                     print_module(library.generate().operation) for library in libraries_of(self._module("runtime"))
@@ -253,7 +259,7 @@ class Exported:
         program.mlir = shown.mlir
         return program
 
-    def compile(self, target: str = "cpu", *, quiet: bool = False) -> Program:
+    def compile(self, target: Any = "cpu", *, quiet: bool = False) -> Program:
         """`quiet` leaves out the warning about calls back."""
         stage = "runtime" if is_native(target) else "stablehlo"
         align_weights(self.weights.values())
@@ -264,10 +270,14 @@ class Exported:
             if backend := find_backend(target):
                 return self._on_backend(backend, kind)
             _require_values(self._module("hybrid"))
-            for dialect in dialects_of(self._module("optimized")):
-                if dialect.check_runnable:
-                    dialect.check_runnable(self._module("optimized"))
-            program = kind(self, Executable(self._module(stage)), self._callbacks(stage), target)
+            if isinstance(target, Target):
+                module, callbacks = lowered_for(target, self._module("optimized"), self._pipeline)
+                program = kind(self, Executable(module), callbacks, target)
+            else:
+                for dialect in dialects_of(self._module("optimized")):
+                    if dialect.check_runnable:
+                        dialect.check_runnable(self._module("optimized"))
+                program = kind(self, Executable(self._module(stage)), self._callbacks(stage), target)
         if program.callbacks and not quiet:
             message = f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch"
             warnings.warn_explicit(message, CallbackWarning, *(user_line() or (__file__, 0)))
@@ -279,7 +289,7 @@ class Exported:
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         if self._captured is not None:
             return Exported.of(specialize(self._captured, sizes), self._options, target).compile(target)
-        if find_backend(target):
+        if find_backend(target) or isinstance(target, Target):
             raise BridgeError(f"the backend {target} takes no dynamic IR", fix="export the program with fixed sizes")
         with mlir_context():
             _require_values(self._modules["hybrid"])
@@ -297,7 +307,7 @@ def _require_values(module: ir.Operation) -> None:
 class Program:
     """An exported program, compiled for one target. Call it with arguments like those it was exported with."""
 
-    def __init__(self, exported: Exported, executable: Executable, callbacks: list[str], target: str = "xla") -> None:
+    def __init__(self, exported: Exported, executable: Executable, callbacks: list[str], target: Any = "xla") -> None:
         self.exported = exported
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""

@@ -19,13 +19,16 @@ from bridge.ir.files import write_atomically
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
+from bridge.lowering.routes import Target
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
 
 TARGETS = {"cpu": True, "xla": False}
 """Whether each target has the native kernels."""
 
 
-def is_native(target: str) -> bool:
+def is_native(target: str | Target) -> bool:
+    if isinstance(target, Target):
+        return True
     if find_backend(target):
         return False
     if not isinstance(target, str) or target not in TARGETS:

@@ -16,7 +16,7 @@ import bridge
 from bridge.errors import BridgeError, BridgeWarning, is_user_file
 
 _PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file or a saved program (.hlob)"
-_STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, or a dialect's, such as qasm"
+_STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, torch, or a dialect's, such as qasm"
 _INPUTS = "for each argument: a type (f32[4,8], f32[batch,8]), a value (0.3, 0.3:f64, [1,2]) or a .npy file"
 
 

@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 STRING = r'"(?:[^"\\\n]|\\.)*"'
 # Strings come first so that users' text is skipped, never rewritten.
-_STRING_OR_DIALECT_TYPE = re.compile(rf"{STRING}|!(?!llvm\.)\w+\.(\w+)<(?:[^<>\"]|<[^<>\"]*>)*>")
+_STRING_OR_DIALECT_TYPE = re.compile(rf"{STRING}|!(?!llvm\.|torch\.)\w+\.(\w+)<(?:[^<>\"]|<[^<>\"]*>)*>")
 
 
 def print_module(module: ir.Operation, *, locations: bool = False, elide: int | None = None) -> str:

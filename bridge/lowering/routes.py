@@ -7,9 +7,11 @@ import abc
 from torch_mlir import ir
 
 from bridge.errors import BridgeError
-from bridge.ir.passes import run_passes
-from bridge.ir.walk import dialects_in
-from bridge.lowering.custom_ops import lower_custom_ops
+from bridge.ir.passes import Pass, run_passes
+from bridge.ir.walk import dialects_in, walk
+from bridge.lowering.callbacks import callback_sites
+from bridge.lowering.custom_ops import lower_custom_ops, lower_custom_ops_native
+from bridge.lowering.pipeline import Pipeline
 from bridge.lowering.portability import portable_dynamic_ops
 from bridge.lowering.signature import size_rules
 from bridge.ops.dialects import Dialect, dialects_of
@@ -24,6 +26,15 @@ class Target(abc.ABC):
 
         Custom ops that it builds, and that have no rule, call back to their PyTorch kernels in program order.
         """
+
+
+def lowered_for(target: Target, optimized: ir.Operation, pipeline: Pipeline) -> tuple[ir.Operation, list[str]]:
+    """What XLA gets, and those of the program's own ops that run by a call back."""
+    module, own = optimized.clone(ip=False).operation, {op.name for op in walk(optimized)}
+    # Rules may use the dialect's ops, so they come first.
+    run_passes(module, [lower_custom_ops_native, Pass(type(target).__name__, target.lower)], pipeline.observe)
+    module = pipeline.lowered(module, native=True)
+    return module, sorted(own & {site.definition.name for site in callback_sites(module)})
 
 
 def with_classical_lowered(optimized: ir.Operation) -> ir.Operation:

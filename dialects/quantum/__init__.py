@@ -7,7 +7,7 @@ Pauli word and the most significant bit of an index.
 import os
 
 from bridge import ext
-from dialects.quantum import nn, pipeline
+from dialects.quantum import devices, nn, pipeline
 from dialects.quantum.functions import (
     GATE_FUNCTIONS,
     adjoint,

@@ -64,7 +64,9 @@ def unfolded(call: Call) -> list[Call]:
         assert form.word is not None
         part = dataclasses.replace(call, angles=(angle,), adjoint=False)
         is_single = len(form.word) == 1
-        calls += [dataclasses.replace(part, name=f"r{form.word.lower()}")] if is_single else _about_word(form.word, part)
+        calls += (
+            [dataclasses.replace(part, name=f"r{form.word.lower()}")] if is_single else _about_word(form.word, part)
+        )
     return [part.inverse() for part in reversed(calls)] if call.adjoint else calls
 
 

@@ -72,7 +72,9 @@ class Gate:
     qasm: str | None = None
     """Its name in OpenQASM's standard library, if it is there."""
     catalyst: str | None = None
-    """Its name in Catalyst and PennyLane."""
+    """Its name in Catalyst's runtime, if it is there."""
+    stim: str | None = None
+    """Its name in Stim, if it is a Clifford gate."""
 
     @property
     def wire_count(self) -> int:
@@ -90,27 +92,44 @@ def _rotating(name: str, title: str, form: Form, controls: int = 0, **rest: Any)
 GATES = {
     gate.name: gate
     for gate in (
-        Gate("h", "Hadamard", (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),), qasm="h", catalyst="Hadamard"),
-        Gate("x", "Pauli X", (X,), qasm="x", catalyst="PauliX"),
-        Gate("y", "Pauli Y", (fixed(PAULIS["Y"]),), qasm="y", catalyst="PauliY"),
-        Gate("z", "Pauli Z", (_Z,), qasm="z", catalyst="PauliZ"),
-        Gate("s", "Square root of Z", (S,), qasm="s", catalyst="S"),
+        Gate(
+            "h", "Hadamard", (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),), qasm="h", catalyst="Hadamard", stim="H"
+        ),
+        Gate("x", "Pauli X", (X,), qasm="x", catalyst="PauliX", stim="X"),
+        Gate("y", "Pauli Y", (fixed(PAULIS["Y"]),), qasm="y", catalyst="PauliY", stim="Y"),
+        Gate("z", "Pauli Z", (_Z,), qasm="z", catalyst="PauliZ", stim="Z"),
+        Gate("s", "Square root of Z", (S,), qasm="s", catalyst="S", stim="S"),
         Gate("t", "Fourth root of Z", (fixed(np.diag([1, np.exp(0.25j * np.pi)])),), qasm="t", catalyst="T"),
-        Gate("sx", "Square root of X", (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),), qasm="sx", catalyst="SX"),
-        Gate("cnot", "Controlled X", (X,), controls=1, qasm="cx", catalyst="CNOT"),
-        Gate("cz", "Controlled Z", (_Z,), controls=1, is_symmetric=True, qasm="cz", catalyst="CZ"),
-        Gate("swap", "Swap", (SWAP,), is_symmetric=True, qasm="swap", catalyst="SWAP"),
+        Gate(
+            "sx",
+            "Square root of X",
+            (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),),
+            qasm="sx",
+            stim="SQRT_X",
+        ),
+        Gate("cnot", "Controlled X", (X,), controls=1, qasm="cx", catalyst="CNOT", stim="CX"),
+        Gate("cz", "Controlled Z", (_Z,), controls=1, is_symmetric=True, qasm="cz", catalyst="CZ", stim="CZ"),
+        Gate("swap", "Swap", (SWAP,), is_symmetric=True, qasm="swap", catalyst="SWAP", stim="SWAP"),
         Gate("toffoli", "X with two controls", (X,), controls=2, qasm="ccx", catalyst="Toffoli"),
         Gate("cswap", "Controlled swap", (SWAP,), controls=1, qasm="cswap", catalyst="CSWAP"),
         _rotating("rx", "Rotation about X", rotation("X"), qasm="rx", catalyst="RX"),
         _rotating("ry", "Rotation about Y", rotation("Y"), qasm="ry", catalyst="RY"),
         _rotating("rz", "Rotation about Z", rotation("Z"), qasm="rz", catalyst="RZ"),
         _rotating("phase", "Phase shift", _PHASE, qasm="p", catalyst="PhaseShift"),
-        Gate("rot", "RZ(phi), RY(theta), then RZ(omega)", tuple(map(rotation, "ZYZ")), 0, ("phi", "theta", "omega"), catalyst="Rot"),
+        Gate(
+            "rot",
+            "RZ(phi), RY(theta), then RZ(omega)",
+            tuple(map(rotation, "ZYZ")),
+            0,
+            ("phi", "theta", "omega"),
+            catalyst="Rot",
+        ),
         _rotating("crx", "Controlled rotation about X", rotation("X"), 1, qasm="crx", catalyst="CRX"),
         _rotating("cry", "Controlled rotation about Y", rotation("Y"), 1, qasm="cry", catalyst="CRY"),
         _rotating("crz", "Controlled rotation about Z", rotation("Z"), 1, qasm="crz", catalyst="CRZ"),
-        _rotating("cphase", "Controlled phase shift", _PHASE, 1, is_symmetric=True, qasm="cp", catalyst="ControlledPhaseShift"),
+        _rotating(
+            "cphase", "Controlled phase shift", _PHASE, 1, is_symmetric=True, qasm="cp", catalyst="ControlledPhaseShift"
+        ),
         _rotating("rxx", "Rotation about XX", rotation("XX"), is_symmetric=True, catalyst="IsingXX"),
         _rotating("ryy", "Rotation about YY", rotation("YY"), is_symmetric=True, catalyst="IsingYY"),
         _rotating("rzz", "Rotation about ZZ", rotation("ZZ"), is_symmetric=True, catalyst="IsingZZ"),

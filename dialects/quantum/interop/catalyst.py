@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import textwrap
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ import torch
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 from dialects.quantum import validation
-from dialects.quantum.moves import remove_last_clones
-from dialects.quantum.calls import Call, calls_of, unfolded
+from dialects.quantum.calls import Call, calls_of, conjugated, unfolded
 from dialects.quantum.checks import check_isometry, check_wires
 from dialects.quantum.gates import GATES, UNITARY_OPS
 from dialects.quantum.interop.foreign import ForeignOps
+from dialects.quantum.moves import remove_last_clones
 from dialects.quantum.register import Layout
 from dialects.quantum.steps import Wire
 
@@ -113,12 +114,15 @@ class _Register:
 
     def gate(self, call: Call) -> None:
         call = call.absorbing_controls()
-        if len(call.angles) > 1 and (call.adjoint or call.controls):
-            for part in unfolded(call):
-                self.gate(part)
-            return
-        angles = [_number(hlo.convert(angle, torch.float64), torch.float64) for angle in call.angles]
-        self.apply(f'quantum.custom "{GATES[call.name].catalyst}"({{}})', angles, call)
+        if call.name == "sx":
+            parts = conjugated([Call("h", call.wires)], dataclasses.replace(call, name="s"))
+        elif call.name == "rot" and (call.adjoint or call.controls):
+            parts = unfolded(call)
+        else:
+            angles = [_number(hlo.convert(angle, torch.float64), torch.float64) for angle in call.angles]
+            return self.apply(f'quantum.custom "{GATES[call.name].catalyst}"({{}})', angles, call)
+        for part in parts:
+            self.gate(part)
 
     def unitary(self, matrix: hlo.Tensor, wires: Sequence[Wire], controls: Sequence[Wire], adjoint: bool) -> None:
         check_isometry(self.layout, matrix, validation.NOT_UNITARY)

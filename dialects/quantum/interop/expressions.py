@@ -93,7 +93,7 @@ def _window(x: np.ndarray, starts: Sequence[np.ndarray], sizes: Sequence[int]) -
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
 
 
-def moved(op: ir.Operation, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+def moved(op: ir.Operation, operands: Sequence[Any]) -> np.ndarray | None:
     """The result of an op that only moves elements about; None for any other."""
 
     def numbers(key: str) -> list[int]:
@@ -107,7 +107,7 @@ def moved(op: ir.Operation, operands: Sequence[np.ndarray]) -> np.ndarray | None
         case ("transpose", [x]):
             return x.transpose(numbers("permutation"))
         case ("reverse", [x]):
-            return np.flip(x, numbers("dimensions")) if x.ndim else x
+            return np.flip(x, tuple(numbers("dimensions"))) if x.ndim else x
         case ("slice", [x]):
             return x[(*map(slice, numbers("start_indices"), numbers("limit_indices"), numbers("strides")), ...)]
         case ("concatenate", parts):

@@ -118,7 +118,7 @@ class Listing:
     def assign(self, variable: Expression, value: Any) -> None:
         self.lines.append(f"{variable.text} = {spelled(value)};")
 
-    def branch(self, condition: Expression, yes: list[str], no: list[str]) -> None:
+    def branch(self, condition: Any, yes: list[str], no: list[str]) -> None:
         self.lines += _branching(condition, yes, no)
 
     def loop(self, heading: str, body: list[str]) -> None:

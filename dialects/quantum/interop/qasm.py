@@ -13,12 +13,12 @@ import torch
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 from dialects.quantum import validation
-from dialects.quantum.moves import remove_last_clones
 from dialects.quantum.calls import Call, calls_of
 from dialects.quantum.gates import GATES
 from dialects.quantum.interop import expressions
 from dialects.quantum.interop.expressions import Expression, Unsayable, is_known, kind_of, mapped, scalar, spelled
 from dialects.quantum.interop.listing import Listing
+from dialects.quantum.moves import remove_last_clones
 from dialects.quantum.register import Layout
 
 MOST_STEPS, MOST_INPUTS = 2_000_000, 100_000
@@ -150,7 +150,9 @@ class _Writer:
 
     def _element(self, x: hlo.Tensor) -> Any:
         values = self.values[x.value]
-        return (expressions.cast(values, expressions.BOOL, expressions.FLOAT) if x.dtype is torch.bool else values).tolist()
+        return (
+            expressions.cast(values, expressions.BOOL, expressions.FLOAT) if x.dtype is torch.bool else values
+        ).tolist()
 
     def _alloc(self, op: ir.Operation) -> Sequence[Any]:
         if self.layout is not None or self.depth:
@@ -206,7 +208,8 @@ class _Writer:
             self.out.lines.append(f"// result {position}: {result.description}")
         return str(self.out)
 
-    def _variables(self, value: ir.Value) -> np.ndarray | None:
+    def _variables(self, value: ir.Value) -> Any:
+        """An array of new variables; None for a register."""
         if _is_register(value):
             return None
         kind = "bit" if kind_of(value.type) == expressions.BOOL else kind_of(value.type)

@@ -100,7 +100,8 @@ class Run:
                     while self.value(node.while_condition):
                         self.run(node.block)
                 case ast.ForInLoop(set_declaration=span):
-                    for self.names[node.identifier.name] in range(self.value(span.start), self.value(span.end) + 1):
+                    for i in range(self.value(span.start), self.value(span.end) + 1):
+                        self.names[node.identifier.name] = i
                         self.run(node.block)
                 case _:
                     passive = ast.Include, ast.ClassicalDeclaration, ast.QuantumReset, ast.QuantumMeasurementStatement

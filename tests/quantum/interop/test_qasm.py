@@ -68,7 +68,8 @@ def test_classical_values_flow_through_branches_and_loops():
         return qu.probs(qu.ry(q, torch.where(bit, a, b) + bit, 0))
 
     args = f64([0.3, 0.9]), f64([[1, 2], [-3, 0.5]]), torch.tensor(3)
-    inputs = dict(x_0=0.3, x_1=0.9, weights_0_0=1.0, weights_0_1=2.0, weights_1_0=-3.0, weights_1_1=0.5, count=3)
+    inputs = {"x_0": 0.3, "x_1": 0.9, "count": 3}
+    inputs |= {f"weights_{i}_{j}": args[1][i, j].item() for i in (0, 1) for j in (0, 1)}
     assert_close(Run(bridge.export(program, args).mlir("qasm"), **inputs).probs, program(*args))
 
 
@@ -110,7 +111,9 @@ def test_what_qasm_cannot_say_is_refused_by_name(what):
 
 
 def test_a_kept_loop_is_checked_for_every_trip():
-    exported = bridge.export(lambda x: qu.probs(bridge.for_loop(3, lambda i, q: qu.rx(q, x, i), qu.alloc(2))), (f64(1),))
+    exported = bridge.export(
+        lambda x: qu.probs(bridge.for_loop(3, lambda i, q: qu.rx(q, x, i), qu.alloc(2))), (f64(1),)
+    )
     with pytest.raises(BridgeError, match="wire 2 is out of range"):
         exported.mlir("qasm")
 

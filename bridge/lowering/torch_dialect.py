@@ -1,0 +1,51 @@
+"""The `torch` stage: the captured graph in torch-mlir's Torch dialect."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from bridge.adapters.fx_importer import import_to_torch_dialect
+from bridge.capture.graphs import subgraph
+from bridge.errors import BridgeError, summary
+from bridge.ir.context import diagnostic_error
+
+_FIX = "use the stablehlo stage"
+_REGIONS = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+
+
+def _as_module(graph: fx.Graph, numbers: Iterator[int]) -> fx.GraphModule:
+    """A copy whose constants and regions are attributes of a module, where the importer looks for them."""
+    copy, root = fx.Graph(), torch.nn.Module()
+    nodes: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        new = nodes[node] = copy.node_copy(node, nodes.__getitem__)
+        if node.op == "get_attr":
+            inner = subgraph(node)
+            new.target = f"{'constant' if inner is None else 'region'}_{next(numbers)}"
+            if inner is None:
+                root.register_buffer(new.target, node.meta["attribute"].detach().contiguous())
+            else:
+                root.add_module(new.target, _as_module(inner, numbers))
+        elif node.target is torch.ops.bridge.counting.default:
+            new.target = torch.ops.aten.lt.Tensor
+        elif node.target not in _REGIONS and any(subgraph(given) is not None for given in node.all_input_nodes):
+            raise BridgeError(f"the Torch dialect has no {node.target}", fix=_FIX).at(node.meta.get("line"))
+    return fx.GraphModule(root, copy)
+
+
+def to_torch_dialect(graph: fx.Graph) -> ir.Operation:
+    """`main` has the same arguments and results as at the `hybrid` stage."""
+    program = _as_module(graph, itertools.count())
+    try:
+        module = import_to_torch_dialect(program)
+        module.verify()
+    except ir.MLIRError as error:
+        raise diagnostic_error(error, "torch-mlir's importer made invalid IR of this program", _FIX) from None
+    except Exception as error:
+        raise BridgeError(f"torch-mlir's importer cannot take this program: {summary(error)}", fix=_FIX) from error
+    return module

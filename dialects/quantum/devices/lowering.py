@@ -1,0 +1,149 @@
+"""Replacing the dialect's ops by calls to a device, one for each run of gates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from bridge import BridgeError, ext, hlo
+from bridge.ext import ir
+from dialects.quantum.calls import Call
+from dialects.quantum.checks import check_wires
+from dialects.quantum.devices import driver
+from dialects.quantum.devices.decomposition import decompose_into, decomposed
+from dialects.quantum.gates import GATES
+from dialects.quantum.moves import remove_last_clones
+from dialects.quantum.register import REGISTER, Layout
+
+if TYPE_CHECKING:
+    from dialects.quantum.devices.interface import Device
+
+_GATE_OPS = {f"quantum.{name}": gate for name, gate in GATES.items()}
+_INSTEAD = {
+    "state": 'read expval, probs or sample; for gradients, compile with gradient="parameter-shift"',
+    "clone": "use one register, as hardware does",
+    "var": "compute it from expval",
+}
+
+
+def _handle_type() -> ir.Type:
+    return hlo.tensor_type((), torch.int64)
+
+
+def _vector(values: Sequence[Any], dtype: torch.dtype) -> hlo.Tensor:
+    if not any(isinstance(value, hlo.Tensor) for value in values):
+        return hlo.constant(list(values), dtype)
+    return hlo.stack([hlo.as_tensor(value, dtype) for value in values])
+
+
+class _Lowering:
+    def __init__(self, device: Device) -> None:
+        self.device, self.key = device, driver.link(device)
+        self.runs: dict[ir.Value, list[ir.Operation]] = {}
+        """The gates that are still to be built, by the register that they end in."""
+
+    def refusal(self, what: str, fix: str) -> BridgeError:
+        return BridgeError(f"the device {type(self.device).__name__} cannot run {what}", fix=fix)
+
+    def _require(self, method: str, name: str) -> None:
+        if not self.device.offers(method):
+            raise self.refusal(name, f"use another readout, or give the device a method {method}")
+
+    def gate(self, op: ir.Operation) -> None:
+        run = self.runs.pop(op.operands[0], [])
+        run.append(op)
+        users = ext.users(op.result)
+        if len(users) == 1 and users[0].name in _GATE_OPS and users[0].block == op.block:
+            self.runs[op.result] = run
+            return
+        gates = [(_GATE_OPS[member.name], ext.arguments_of(member)) for member in run]
+        with ext.before(op):
+            (handle,) = ext.build_op(
+                driver.apply,
+                [_handle_type()],
+                hlo.Tensor(ext.cast(run[0].operands[0], _handle_type())),
+                _vector([wire for _, arguments in gates for wire in arguments["wires"]], torch.int64),
+                _vector([arguments[key] for gate, arguments in gates for key in gate.angles], torch.float64),
+                self.key,
+                " ".join(gate.name for gate, _ in gates),
+            )
+            result = ext.cast(handle.value, op.result.type)
+        ext.replace(op, [result])
+        for member in reversed(run[:-1]):
+            member.erase()
+
+    def other(self, op: ir.Operation, name: str) -> list[ir.Value]:
+        arguments = ext.arguments_of(op)
+        if name == "alloc":
+            layout = Layout.of_type(op.result.type)
+            (handle,) = ext.build_op(driver.allocate, [_handle_type()], ext.random_bits(()), self.key, layout.qubits)
+            return [ext.cast(handle.value, op.result.type)]
+        if name not in ("measure", "expval", "expval_z", "probs", "sample", "counts"):
+            raise self.refusal(name, _INSTEAD.get(name, _INSTEAD["state"]))
+        q, layout = arguments["q"], Layout.of_type(arguments["q"].type)
+        handle = hlo.Tensor(ext.cast(q.value, _handle_type()))
+        wires = [arguments["wire"]] if name == "measure" else arguments.get("wires") or range(layout.qubits)
+        check_wires(layout, wires)
+        if name == "measure":
+            handle, bit = self._measure(handle, arguments)
+            return [ext.cast(handle.value, q.type), bit.value]
+        if name == "expval":
+            found = self._expval(handle, arguments)
+        else:
+            found = self._over_wires(name, handle, _vector(wires, torch.int64), arguments["shots"])
+        return [hlo.convert(found, ext.torch_dtype(op.result.type.element_type)).value]
+
+    def _measure(self, handle: hlo.Tensor, arguments: dict[str, Any]) -> list[hlo.Tensor]:
+        if arguments["postselect"] is not None:
+            raise self.refusal("postselect", "return the outcome, and discard the runs that you do not want")
+        if arguments["reset"]:
+            decomposed(Call("x", (0,)), frozenset(self.device.gates), "the X of a reset")
+        types, wire = [handle.type, hlo.tensor_type((), torch.bool)], hlo.as_tensor(arguments["wire"], torch.int64)
+        return ext.build_op(driver.measure, types, handle, wire, self.key, arguments["reset"])
+
+    def _expval(self, handle: hlo.Tensor, arguments: dict[str, Any]) -> hlo.Tensor:
+        if arguments["shots"] is not None:
+            raise self.refusal("expval with shots", "turn the wires to the Z basis, and use sample or expval_z")
+        self._require("expval", "expval")
+        words, weights = arguments["words"], arguments["coefficients"]
+        kind = hlo.tensor_type([len(words)], torch.float64)
+        (terms,) = ext.build_op(driver.expval, [kind], handle, self.key, " ".join(words))
+        return hlo.reduce("add", terms if weights is None else terms * hlo.convert(weights, torch.float64), [0])
+
+    def _over_wires(self, name: str, handle: hlo.Tensor, wires: hlo.Tensor, shots: int | None) -> hlo.Tensor:
+        count = wires.type.shape[0]
+        if shots is None:
+            self._require(name.removesuffix("_z"), name)
+            kind = hlo.tensor_type([2**count if name == "probs" else count], torch.float64)
+            return ext.build_op(getattr(driver, name), [kind], handle, wires, self.key)[0]
+        self._require("sample", name)
+        (bits,) = ext.build_op(
+            driver.sample, [hlo.tensor_type([shots, count], torch.int64)], handle, wires, self.key, shots
+        )
+        if name == "sample":
+            return bits
+        if name == "expval_z":
+            return 1 - 2 * hlo.reduce("add", hlo.convert(bits, torch.float64), [0]) / shots
+        outcomes = hlo.reduce("add", bits << (count - 1 - hlo.iota([shots, count], 1)), [1])
+        counts = hlo.scatter(hlo.full([2**count], 0, torch.int64), [outcomes], hlo.constant(1), lambda a, b: a + b)
+        return counts if name == "counts" else hlo.convert(counts, torch.float64) / shots
+
+
+def lower(module: ir.Operation, device: Device) -> None:
+    lowering = _Lowering(device)
+    for op in ext.walk(module):
+        if op.name == "quantum.alloc" and Layout.of_type(op.result.type).batch:
+            error = lowering.refusal("a batch of registers", "loop over the batch")
+            raise error.at(ext.source_line(op.location))
+    remove_last_clones(module)
+    decompose_into(getattr(device, "gates", "no attribute gates")).rewrite(module)
+    for op in ext.walk(module):
+        if op.name in _GATE_OPS:
+            lowering.gate(op)
+        elif op.name.startswith("quantum."):
+            with ext.before(op):
+                results = lowering.other(op, op.name.removeprefix("quantum."))
+            ext.replace(op, results)
+    ext.store_as_tensors(module, REGISTER, lambda _: _handle_type())
