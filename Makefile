@@ -45,12 +45,32 @@ generate: .venv/installed
 compare-backends: .venv/installed
 	$(BIN)/python examples/graph_dumps.py "$$(mktemp -d)"
 
+.venv-bench-%/installed: scripts/bench/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+PEERS := .venv-bench-catalyst/installed .venv-bench-simulators/installed
+
+.PHONY: sweep scaling
+bench: .venv/installed $(PEERS)
+	$(BIN)/python -m scripts.bench
+
+sweep: .venv/installed $(PEERS)
+	$(BIN)/python -m scripts.bench --sweep 4 8 12 14 16 20 24
+
+scaling: .venv/installed
+	$(BIN)/python -m scripts.scaling
+
+install-check: .venv/installed
+	$(BIN)/python -m scripts.install_check
+
 # Catalyst pins another JAX, and neither it nor Qiskit is needed to use the compiler.
 .PHONY: interop
-.venv-%/installed: scripts/interop/requirements-%.txt
+.venv-catalyst/installed .venv-qiskit/installed: .venv-%/installed: scripts/interop/requirements-%.txt
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet --requirement $<
 	touch $@
 
 interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
-	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/quantum/interop
+	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop

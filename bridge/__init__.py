@@ -36,6 +36,8 @@ __all__ += [name for names in _HOMES.values() for name in names]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'bridge' has no attribute {name!r}")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"bridge.{name}")
     # All at once: Dynamo cannot trace an import, and the rules must be in the table before a user adds to it.
     for home, names in _HOMES.items():
         module = importlib.import_module(home)

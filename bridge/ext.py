@@ -13,14 +13,17 @@ from bridge.capture.tracing import call_traced
 from bridge.errors import bridge_error_like, hide_frames, user_line
 from bridge.ir.context import before, mlir_context, source_line
 from bridge.ir.dtypes import describe, element_type, torch_dtype
+from bridge.ir.files import write_atomically
 from bridge.ir.passes import Pass, register_pass
 from bridge.ir.walk import blocks, main_function, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.routes import Target
 from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
+from bridge.ops.drawings import register_drawer
 from bridge.ops.effects import check, random_bits, random_uniform
 from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
+from bridge.ops.parsing import parse_module
 from bridge.ops.registry import arguments_of, build_op, declare_op
 from bridge.runtime.folding import evaluate
 from bridge.runtime.memory import format_bytes, require_memory
@@ -61,12 +64,14 @@ __all__ = [
     "opaque_kind",
     "operations",
     "outputs",
+    "parse_module",
     "placeholders",
     "producer",
     "pytree",
     "random_bits",
     "random_uniform",
     "register_dialect",
+    "register_drawer",
     "register_gradient",
     "register_opaque_gradient",
     "register_pass",
@@ -81,4 +86,5 @@ __all__ = [
     "user_line",
     "users",
     "walk",
+    "write_atomically",
 ]

@@ -30,13 +30,20 @@ def stablehlo_version() -> str:
 class XlaProgram:
     """Portable StableHLO, compiled for the CPU."""
 
-    def __init__(self, artifact: bytes, *, saves_memory: bool = False) -> None:
+    def __init__(self, artifact: bytes, *, saves_memory: bool = False, compiled: bytes | None = None) -> None:
         client = _cpu_client()
         devices = xla_client.DeviceList(tuple(client.local_devices()))
         options = xla_client.CompileOptions()
         if saves_memory:
             options.env_option_overrides = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
-        self._loaded = client.compile_and_load(artifact, devices, options)
+        if compiled is None:
+            self._loaded = client.compile_and_load(artifact, devices, options)
+        else:
+            self._loaded = client.deserialize_executable(compiled, devices, options)
+
+    def serialize(self) -> bytes:
+        """What to pass as `compiled`, on this machine."""
+        return _cpu_client().serialize_executable(self._loaded)
 
     def bytes_needed(self) -> int:
         statistics = self._loaded.get_compiled_memory_stats()

@@ -132,6 +132,11 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_transforming() -> bool:
+    """Whether tensors may carry tangents or batch dimensions that their data does not show."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def is_tracing() -> bool:
     return get_proxy_mode() is not None
 

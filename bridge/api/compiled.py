@@ -21,6 +21,7 @@ from bridge.api.exported import (
     of_users_program,
     require_callable,
 )
+from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options, is_native
 from bridge.backends.placement import capturing_on_host, on_host
 from bridge.capture.convention import Template, signature_of
@@ -90,6 +91,7 @@ class CompiledFunction:
     def _compile(
         self, key: tuple[Any, ...], tensors: list[torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[_Entry, list[torch.Tensor]]:
+        refuse_transforms()
         with mlir_context():
             environment, entries = self._refresh()
             for position, tensor in enumerate(tensors):

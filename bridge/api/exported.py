@@ -14,7 +14,7 @@ import torch
 from torch_mlir import ir
 
 from bridge.api import weights as weight_files
-from bridge.api.gradients import Derivative, Gradients
+from bridge.api.gradients import Derivative, Gradients, refuse_transforms
 from bridge.api.options import Options, is_native
 from bridge.backends.executables import ModuleExecutable, TableExecutable, prepared
 from bridge.backends.interface import Backend, find_backend
@@ -320,6 +320,7 @@ class Program:
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Call with a tensor for each argument of `main`, weights included."""
+        refuse_transforms()
         is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
         if is_training:
             tensors = together(tensors, self.executable.written)

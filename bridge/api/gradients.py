@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from bridge.adapters.torch import is_transforming
 from bridge.autodiff.programs import Backward, Differentiated
 from bridge.capture.convention import Convention, Template
 from bridge.capture.exporting import Captured
 from bridge.capture.graphs import example, outputs
 from bridge.errors import BridgeError, GradientWarning, user_line
 from bridge.ir.context import mlir_context
+from bridge.ir.timing import stage
 from bridge.ops.dialects import gradient_rewrites
 from bridge.runtime.executable import refuse_aliases
 
@@ -23,6 +25,12 @@ if TYPE_CHECKING:
     from bridge.api.exported import Exported, Program
 
 _WRONG_DRAWS = "a called-back kernel inside a branch or a loop draws random numbers, so its gradient would be wrong"
+
+
+def refuse_transforms() -> None:
+    if is_transforming():
+        cause = "a compiled program does not work under torch.func or forward-mode differentiation"
+        raise BridgeError(cause, fix="use .backward() or torch.autograd.grad, or compile the whole torch.vmap")
 
 
 def _tuple_of(count: int) -> Template:
@@ -46,7 +54,8 @@ class Derivative:
                 graph = rewrite(graph, wanted)
         except BridgeError as error:
             graph, self.failure = captured.graph, error
-        self.split = Differentiated(graph, wanted, captured.written)
+        with stage("differentiate"):
+            self.split = Differentiated(graph, wanted, captured.written)
         convention = dataclasses.replace(captured.convention, results=_tuple_of(len(outputs(self.split.forward))))
         self.forward = derive(
             dataclasses.replace(captured, graph=self.split.forward, convention=convention, written=[], source=None)

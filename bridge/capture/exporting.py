@@ -26,6 +26,7 @@ from bridge.capture.regions import SYMBOLIC
 from bridge.capture.size_rules import SizeRules
 from bridge.capture.state import Attributes
 from bridge.errors import BridgeError, BridgeWarning, user_line
+from bridge.ir.timing import stage
 from bridge.ops.dialects import graph_rewrites
 
 
@@ -80,6 +81,7 @@ def require_dense_cpu(name: str, tensor: object) -> None:
         raise BridgeError(f"{name} is not a dense tensor on the CPU", fix="convert it with .cpu() or .to_dense()")
 
 
+@stage("capture")
 def capture(
     program: Callable[..., Any],
     args: Sequence[Any],

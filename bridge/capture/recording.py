@@ -50,6 +50,13 @@ def _dimensions_taken(index: object) -> int:
     return index.ndim if isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8) else 1
 
 
+def _item(tensor: torch.Tensor) -> Any:
+    """Inside a region, the fake kernel of `item` fails on a view that was picked at run time."""
+    if torch.compiler.is_dynamo_compiling() or tensor.ndim:
+        return tensor.item()
+    return torch.ops.aten._local_scalar_dense.default(tensor)
+
+
 def _select_first(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """Apply the 0-d integer tensors in an index, which `Tensor.__getitem__` would read while capturing."""
     items = index if isinstance(index, tuple) else (index,)
@@ -59,7 +66,7 @@ def _select_first(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     dim, rest = 0, []
     for item in items:
         if _is_run_time_integer(item):
-            tensor = tensor.select(dim, item.item())
+            tensor = tensor.select(dim, _item(item))
         else:
             dim += skipped if item is Ellipsis else _dimensions_taken(item)
             rest.append(item)
@@ -74,7 +81,7 @@ class _RunTimeIndexing(TorchFunctionMode):
     ) -> Any:
         if func is torch.Tensor.__getitem__ or func is torch.Tensor.__setitem__:
             args = (*_select_first(args[0], args[1]), *args[2:])
-        return func(*args, **(kwargs or {}))
+        return _item(*args) if func is torch.Tensor.item else func(*args, **(kwargs or {}))
 
 
 class _ScanningConstants(TorchFunctionMode):

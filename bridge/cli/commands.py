@@ -27,6 +27,7 @@ from bridge.ir.files import write_atomically
 from bridge.ir.passes import run_passes
 from bridge.ir.text import print_module
 from bridge.ops.dialects import import_installed
+from bridge.ops.drawings import drawers
 from bridge.ops.parsing import parse_module
 from bridge.saving.archive import is_saved_program
 
@@ -102,6 +103,7 @@ def _bound(program: api.Exported, texts: list[str], inputs: list[torch.Tensor]) 
 
 def export(arguments: argparse.Namespace) -> None:
     program, inputs = _load(arguments, filled=arguments.bind)
+    program = program.differentiate().backward if arguments.backward else program
     if arguments.bind:
         program = _bound(program, arguments.inputs, inputs)
     if (arguments.output or "").lower().endswith(_SAVED):
@@ -119,6 +121,19 @@ def export(arguments: argparse.Namespace) -> None:
         raise BridgeError("the weights' file goes beside the IR's, which has no name", fix="add -o FILE.mlir")
     else:
         sys.stdout.write(program.mlir(arguments.stage, inline_weights=arguments.weights == "inline", **printing))
+
+
+def draw(arguments: argparse.Namespace) -> None:
+    program, _ = _load(arguments, filled=False)
+    text = program.mlir(elide=0)
+    drawer = next((drawer for dialect, drawer in drawers.items() if f'"{dialect}.' in text), None)
+    if drawer is None:
+        raise BridgeError("the program has nothing to draw, such as a circuit", fix="read it with `hlo-bridge export`")
+    drawing = drawer(program, arguments.stage)
+    if arguments.output in (None, "-"):
+        print(drawing)
+    else:
+        drawing.save(arguments.output)
 
 
 def _formatted(result: Any) -> str:

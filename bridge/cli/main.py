@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import bridge
+from bridge.cli.progress import reporting
 from bridge.errors import BridgeError, BridgeWarning, is_user_file
 
 _PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file or a saved program (.hlob)"
@@ -32,6 +32,7 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
         default=[],
         help="first import this file or module, for its ops, lowerings or passes",
     )
+    parser.add_argument("--timings", action="store_true", help="print the time that each stage took")
     parser.add_argument("--debug", action="store_true", help="show tracebacks and the libraries' warnings")
     return parser
 
@@ -72,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="put the weights in a safetensors file beside the output (the default with -o), in the IR, or nowhere",
     )
     export.add_argument("--bind", action="store_true", help="make the inputs' values and the weights constants")
+    export.add_argument("--backward", action="store_true", help="the program that gives the gradients of its inputs")
     _add_passes(export)
     _add_printing(export)
 
@@ -80,6 +82,12 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--target", default="cpu", help="cpu (the default) or xla")
     run.add_argument("--seed", type=int, help="seed the random draws, and the inputs that are given as types")
     _add_passes(run)
+
+    draw = _add_command(commands, "draw", "draw a program's circuit and count its gates")
+    _add_program(draw)
+    draw.add_argument("--stage", default="hybrid", help="hybrid (the default) or optimized")
+    draw.add_argument("-o", "--output", metavar="FILE", help="write a .svg picture or a .txt file")
+    _add_passes(draw)
 
     opt = _add_command(commands, "opt", "run passes on a module and print it")
     opt.add_argument("file", metavar="FILE.mlir", help="the module, or - for standard input")
@@ -104,8 +112,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", BridgeWarning)
             warnings.showwarning = _show_warning
         try:
-            _ = bridge.export  # Loads the compiler in the one order that has no cycle.
-            getattr(importlib.import_module("bridge.cli.commands"), arguments.command)(arguments)
+            with reporting(timings=arguments.timings):
+                getattr(importlib.import_module("bridge.cli.commands"), arguments.command)(arguments)
             sys.stdout.flush()
         except BridgeError as error:
             if arguments.debug:

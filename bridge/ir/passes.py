@@ -11,6 +11,7 @@ from torch_mlir.passmanager import PassManager
 
 from bridge.errors import BridgeError, raising_line, summary
 from bridge.ir.context import diagnostic_error
+from bridge.ir.timing import stage
 
 Rewrite = Callable[[ir.Operation], None]
 Observer = Callable[[str, ir.Operation], None]
@@ -54,7 +55,8 @@ def run_passes(module: ir.Operation, passes: Iterable[Pass | str], observe: Obse
         else:
             manager.add(_guarded(step, failures), name=name, argument=name)
         try:
-            manager.run(module)
+            with stage(name):
+                manager.run(module)
         except ir.MLIRError as error:
             if not failures:
                 raise diagnostic_error(error, f"pass {name} left invalid IR", "correct the pass") from None

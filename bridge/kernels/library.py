@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import tempfile
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch_mlir import ir
 from torch_mlir.execution_engine import ExecutionEngine
+from torch_mlir.passmanager import PassManager
 
 from bridge.adapters import xla_ffi
 from bridge.adapters.jax import register_handler
 from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error
-from bridge.ir.passes import run_passes
+from bridge.ir.disk_cache import Entry
+from bridge.ir.timing import stage
 from bridge.kernels.control import address_of, building, define, otherwise, variable, when
 from bridge.kernels.threads import runtime_symbols
 from bridge.kernels.values import Pointer, Value, constant, pointer_type
@@ -24,6 +29,7 @@ _TO_LLVM = (
     "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-math-to-libm,convert-to-llvm,"
     "reconcile-unrealized-casts"
 )
+_OPTIMIZATION = 2
 _libraries: dict[str, Library] = {}
 
 
@@ -84,7 +90,7 @@ class Library:
             raise BridgeError(f"a kernel library named {name} exists already", fix="create each library once")
         self.name = name
         self._kernels = kernels
-        self._engine: ExecutionEngine | None = None
+        self._engine: object = None
         _libraries[name] = self
 
     def target(self, kernel: str) -> str:
@@ -109,17 +115,48 @@ class Library:
         """Compile the kernels and tell XLA of them, once."""
         if self._engine is not None:
             return
-        module = self.generate()
-        run_passes(module.operation, [_TO_LLVM])
-        engine = ExecutionEngine(module, opt_level=2)
-        for symbol, address in runtime_symbols().items():
-            engine.raw_register_runtime(symbol, ctypes.c_void_p(address))
-        for name in self._kernels:
-            handler = ctypes.c_void_p()
-            packed = (ctypes.c_void_p * 1)(ctypes.addressof(handler))
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.raw_lookup(f"address_of_{name}"))(packed)
-            register_handler(self.target(name), handler.value or 0)
+        with stage("native kernels"):
+            module = self.generate()
+            entry = Entry(module.operation.get_asm(), _TO_LLVM, str(_OPTIMIZATION))
+            code = entry.read()
+            engine, find = (
+                _compiled(module, f"address_of_{next(iter(self._kernels))}", entry) if code is None else _linked(code)
+            )
+            for name in self._kernels:
+                handler = ctypes.c_void_p()
+                packed = (ctypes.c_void_p * 1)(ctypes.addressof(handler))
+                ctypes.CFUNCTYPE(None, ctypes.c_void_p)(find(f"address_of_{name}"))(packed)
+                register_handler(self.target(name), handler.value or 0)
         self._engine = engine
+
+
+def _compiled(module: ir.Module, some_function: str, entry: Entry) -> tuple[object, Callable[[str], int]]:
+    """What keeps the code alive, and a way to find a function's wrapper in it."""
+    PassManager.parse(f"builtin.module({_TO_LLVM})").run(module.operation)
+    engine = ExecutionEngine(module, opt_level=_OPTIMIZATION)
+    for symbol, address in runtime_symbols().items():
+        engine.raw_register_runtime(symbol, ctypes.c_void_p(address))
+    engine.raw_lookup(some_function)  # The engine compiles on first use.
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile() as file:
+        engine.dump_to_object_file(file.name)
+        if code := Path(file.name).read_bytes():
+            entry.write(code)
+    return engine, engine.raw_lookup
+
+
+def _linked(code: bytes) -> tuple[object, Callable[[str], int]]:
+    """MLIR's engine writes object files but cannot load them."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    for symbol, address in runtime_symbols().items():
+        binding.add_symbol(symbol, address)
+    machine = binding.Target.from_default_triple().create_target_machine()
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, lambda name: engine.get_function_address(f"_mlir_{name}")
 
 
 def library_for(target: str) -> Library | None:

@@ -11,6 +11,7 @@ from bridge.capture.exporting import Captured
 from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error, source_line
 from bridge.ir.passes import Observer, Pass, run_passes
+from bridge.ir.timing import stage
 from bridge.ir.walk import walk
 from bridge.lowering import composites, control_flow, rules  # noqa: F401  Importing them fills the table.
 from bridge.lowering.callbacks import call_back, callback_sites
@@ -23,6 +24,7 @@ from bridge.ops.dialects import dialects_of
 from bridge.ops.linearity import check_consumption
 
 
+@stage("rules")
 def to_hybrid(captured: Captured, keep_whole: Sequence[object] = ()) -> ir.Operation:
     module = import_program(captured, keep_whole)
     try:

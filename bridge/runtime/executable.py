@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,9 @@ from bridge.adapters.mlir import stablehlo
 from bridge.adapters.torch import from_dlpack, storage_key
 from bridge.capture.exporting import require_dense_cpu
 from bridge.errors import BridgeError, SourceLine, summary
+from bridge.ir.disk_cache import Entry
 from bridge.ir.dtypes import describe, numpy_dtype, to_numpy
+from bridge.ir.timing import stage
 from bridge.ir.walk import main_function, walk
 from bridge.kernels import Library, library_for
 from bridge.kernels.threads import thread_count
@@ -25,6 +29,9 @@ from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
 from bridge.runtime.callbacks import RAISED, activity, enable_callbacks, take_exception
 from bridge.runtime.memory import release_free_memory, require_memory
+
+_LARGEST_CACHED = 64 << 20  # Bytes. A larger program has its weights inline.
+_QUICKEST_CACHED = 0.05  # Seconds.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +74,16 @@ def libraries_of(module: ir.Operation) -> list[Library]:
     return list(dict.fromkeys(filter(None, (library_for(op.attributes["call_target_name"].value) for op in calls))))
 
 
+def _from_xla(artifact: bytes, *, saves_memory: bool) -> XlaProgram:
+    entry, start = Entry(artifact, str(saves_memory), os.environ.get("XLA_FLAGS", "")), time.perf_counter()
+    compiled = entry.read()
+    program = XlaProgram(artifact, saves_memory=saves_memory, compiled=compiled)
+    if compiled is None and len(artifact) < _LARGEST_CACHED and time.perf_counter() - start > _QUICKEST_CACHED:
+        entry.write(program.serialize())
+    return program
+
+
+@stage("XLA")
 def _compile(module: ir.Operation) -> XlaProgram:
     for library in libraries_of(module):
         library.load()
@@ -79,9 +96,8 @@ def _compile(module: ir.Operation) -> XlaProgram:
     # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.
     convolves = any(op.name == "stablehlo.convolution" for op in walk(module))
     try:
-        program = XlaProgram(
-            stablehlo.serialize_portable_artifact_str(stream.getvalue(), version), saves_memory=convolves
-        )
+        artifact = stablehlo.serialize_portable_artifact_str(stream.getvalue(), version)
+        program = _from_xla(artifact, saves_memory=convolves)
     except (XlaError, ValueError) as error:
         raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
     if convolves:
@@ -105,6 +121,8 @@ class Executable:
         arguments, results = signature.roles(main_function(module))
         self.parameters = parameters_of(module)
         self._program = _compile(module)
+        self.bytes_needed = self._program.bytes_needed()
+        """For results and intermediate values, by XLA's own account."""
         self._lenders = [buffer_maker(p.shape, numpy_dtype(p.dtype)) for p in self.parameters]  # type: ignore[arg-type]
         self._lend_seed = buffer_maker((), "int64") if len(arguments) > len(self.parameters) else None
         self._has_status = bool(results) and signature.STATUS in results[-1]

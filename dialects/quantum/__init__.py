@@ -8,6 +8,7 @@ import os
 
 from bridge import ext
 from dialects.quantum import devices, nn, pipeline
+from dialects.quantum.drawing import draw
 from dialects.quantum.functions import (
     GATE_FUNCTIONS,
     adjoint,
@@ -29,6 +30,7 @@ from dialects.quantum.functions import (
 )
 
 ext.hide_frames(os.path.dirname(__file__))
+ext.register_drawer("quantum", draw)
 
 h, x, y, z, s, t, sx = (GATE_FUNCTIONS[name] for name in ("h", "x", "y", "z", "s", "t", "sx"))
 cnot, cz, swap, toffoli, cswap = (GATE_FUNCTIONS[name] for name in ("cnot", "cz", "swap", "toffoli", "cswap"))

@@ -11,8 +11,8 @@ import bridge
 from bridge import BridgeError
 from dialects import quantum as qu
 from tests.helpers import blamed_code
-from tests.quantum.interop.circuits import ANGLES, CASES, H2, f64, h2_energy, random_circuit
-from tests.quantum.interop.tools import needs, run_script
+from tests.dialects.quantum.interop.circuits import ANGLES, CASES, H2, f64, h2_energy, random_circuit
+from tests.dialects.quantum.interop.tools import needs, run_script
 
 with_catalyst = needs("CATALYST_PYTHON")
 

@@ -9,9 +9,9 @@ from bridge import BridgeError
 from bridge.cli.main import main
 from dialects import quantum as qu
 from tests.helpers import blamed_code
-from tests.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy, random_circuit
-from tests.quantum.interop.qasm_reader import Run
-from tests.quantum.interop.tools import needs, run_script
+from tests.dialects.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy, random_circuit
+from tests.dialects.quantum.interop.qasm_reader import Run
+from tests.dialects.quantum.interop.tools import needs, run_script
 
 INPUTS = {
     "teleport": {"theta": 0.9},
@@ -83,7 +83,7 @@ def test_an_observable_is_measured_in_its_basis_and_names_stay_names():
 
 
 def test_the_command_line_binds_values(capsys):
-    command = ["export", "tests.quantum.interop.circuits:teleport", "--stage", "qasm", "--bind", "--input"]
+    command = ["export", "tests.dialects.quantum.interop.circuits:teleport", "--stage", "qasm", "--bind", "--input"]
     assert main([*command, "0.5"]) == 0
     assert "ry(0.5) q[0];" in capsys.readouterr().out
     assert main([*command, "f32[]"]) == 1

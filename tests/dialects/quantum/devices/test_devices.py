@@ -9,7 +9,7 @@ from dialects.quantum.calls import Call
 from dialects.quantum.devices import Device, Recorder, Stim, decompose_into
 from dialects.quantum.devices.decomposition import decomposed
 from dialects.quantum.gates import GATES
-from tests.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy
+from tests.dialects.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy
 
 CLIFFORD = ["h", "x", "y", "z", "s", "sx", "cnot", "cz", "swap"]
 UNIVERSAL = [("rz", "sx", "cnot"), ("rx", "ry", "cz"), ("rot", "rxx"), ("h", "phase", "ryy"), ("h", "rx", "crz")]

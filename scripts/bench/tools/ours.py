@@ -1,0 +1,91 @@
+"""hlo-bridge."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import bridge
+from dialects import quantum as qu
+from scripts.bench.tools import pytorch
+from scripts.bench.tools.hybrid import training_step
+from scripts.bench.workloads import Call, Circuit, Classifier, Feedback, Workload
+
+Tensor = torch.Tensor
+
+
+def _looped(q: Tensor, theta: Tensor, qubits: int, count: int) -> Tensor:
+    def layer(i: Tensor, q: Tensor) -> Tensor:
+        def rotate(wire: Tensor, q: Tensor) -> Tensor:
+            angles = theta.view(count, qubits, 3)[i, wire]
+            return qu.rz(qu.ry(qu.rx(q, angles[0], wire), angles[1], wire), angles[2], wire)
+
+        q = bridge.for_loop(qubits, rotate, q)
+        return bridge.for_loop(qubits, lambda wire, q: qu.cnot(q, wire, (wire + 1) % qubits), q)
+
+    return bridge.for_loop(count, layer, q)
+
+
+def _circuit(circuit: Circuit) -> Call:
+    qubits, count, dtype = (
+        circuit.qubits,
+        circuit.looped_layers,
+        torch.complex64 if circuit.single_precision else torch.complex128,
+    )
+    gates = tuple((g.name, g.wires, g.angle, None if g.matrix is None else g.matrix.tolist()) for g in circuit.gates)
+    terms, theta = tuple(circuit.terms), torch.from_numpy(circuit.theta).requires_grad_(circuit.gradient)
+
+    @bridge.compile
+    def energy(theta: Tensor) -> Tensor:
+        q = qu.alloc(qubits, dtype=dtype)
+        if count:
+            return qu.expval(_looped(q, theta, qubits, count), terms)
+        for name, wires, angle, matrix in gates:
+            given: Any = (matrix, wires) if matrix else wires if angle is None else (theta[angle], *wires)
+            q = getattr(qu, name)(q, *given)
+        return qu.expval(q, terms)
+
+    def call() -> list[float]:
+        value = energy(theta)
+        return [value.item(), *([torch.autograd.grad(value, theta)[0].norm().item()] if circuit.gradient else [])]
+
+    return call
+
+
+def _layer(features: Tensor, angles: Tensor) -> Tensor:
+    batch, qubits = features.shape
+    q = qu.alloc(qubits, batch=batch)
+    for wire in range(qubits):
+        q = qu.ry(q, features[:, wire], wire)
+    for layer in range(len(angles)):
+        for wire in range(qubits):
+            q = qu.rot(q, angles[layer, wire, 0], angles[layer, wire, 1], angles[layer, wire, 2], wire)
+        for wire in range(qubits):
+            q = qu.cnot(q, wire, (wire + 1) % qubits)
+    return qu.expval_z(q)
+
+
+def _feedback(workload: Feedback) -> Call:
+    def shot(angle: Tensor) -> Tensor:
+        q = qu.ry(qu.alloc(2 * workload.hops + 1), angle, 0)
+        for source in range(0, 2 * workload.hops, 2):
+            q = qu.cnot(qu.h(q, source + 1), source + 1, source + 2)
+            q, m0 = qu.measure(qu.h(qu.cnot(q, source, source + 1), source), source)
+            q, m1 = qu.measure(q, source + 1)
+            q = bridge.cond(m1, qu.x, lambda q, _: q, (q, source + 2))
+            q = bridge.cond(m0, qu.z, lambda q, _: q, (q, source + 2))
+        return qu.expval_z(q, [2 * workload.hops])
+
+    shots, angle = bridge.compile(qu.shots(shot, workload.shots)), torch.tensor(workload.angle, dtype=torch.float64)
+    return lambda: [shots(angle).mean().item()]
+
+
+def prepare(workload: Workload) -> Call | None:
+    # A cold start is that of a new program, in a process that has compiled one before; the peers are treated alike.
+    bridge.compile(torch.cos)(torch.ones(()))
+    if isinstance(workload, Circuit):
+        return _circuit(workload)
+    if isinstance(workload, Classifier):
+        return training_step(workload, _layer, bridge.compile)
+    return _feedback(workload) if isinstance(workload, Feedback) else pytorch.compiled_by(bridge.compile, workload)

@@ -1,0 +1,42 @@
+"""`python -m scripts.bench.worker TOOL WORKLOAD...` times one tool, and prints a line of JSON for each workload."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import statistics
+import sys
+import time
+from typing import Any
+
+from scripts.bench.workloads import Call, find
+
+_SECONDS, _LEAST_CALLS, _MOST_CALLS = 1.0, 3, 20_000
+_SLOW_CALL = 5.0
+
+
+def _timed(call: Call) -> tuple[float, list[float]]:
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def measure(tool: str, name: str) -> dict[str, Any] | None:
+    workload = find(name)
+    module, _, variant = tool.partition(":")
+    call = importlib.import_module(f"scripts.bench.tools.{module}").prepare(workload, *filter(None, [variant]))
+    if call is None:
+        return None
+    first, result = _timed(call)
+    times = [first] if getattr(workload, "is_cold", False) else [_timed(call)[0]]
+    while not getattr(workload, "is_cold", False) and times[0] < _SLOW_CALL and len(times) < _MOST_CALLS:
+        if len(times) >= _LEAST_CALLS and sum(times) > _SECONDS:
+            break
+        times.append(_timed(call)[0])
+    return {"workload": name, "seconds": statistics.median(times), "result": [float(number) for number in result]}
+
+
+if __name__ == "__main__":
+    for _name in sys.argv[2:]:
+        if (_row := measure(sys.argv[1], _name)) is not None:
+            print(json.dumps(_row), flush=True)

@@ -1,0 +1,114 @@
+import dataclasses
+
+import pytest
+import torch
+
+import bridge
+from dialects import quantum as qu
+from dialects.quantum.native import simulator
+from dialects.quantum.native.state import Tuning
+from tests.dialects.quantum.circuits import (
+    Flow,
+    Unrolled,
+    angles,
+    assert_all_agree,
+    assert_close,
+    random_circuit,
+    random_nest,
+    weighted_sum,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::bridge.errors.GradientWarning")
+
+
+@pytest.mark.parametrize(("seed", "qubits"), list(enumerate([1, 2, 3, 5, 7])))
+def test_random_circuits_agree(seed, qubits):
+    assert_all_agree(random_circuit(seed, qubits, 40), angles())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_nests_agree_given_the_outcomes(seed):
+    theta = angles()
+    exported = bridge.export(random_nest(seed, Flow()), (theta,))
+    programs = exported.compile("xla"), exported.compile("cpu")
+    for draw in range(4):
+        portable, native = (torch.manual_seed(draw) and program(theta) for program in programs)
+        assert_close(native, portable)
+        assert_close(native, random_nest(seed, Unrolled(native[-1]))(theta))
+
+
+@pytest.mark.parametrize(
+    ("seed", "target", "optimize"), [(4, "cpu", True), (5, "cpu", False), (6, "xla", True), (7, "cpu", True)]
+)
+def test_gradients_of_random_nests(seed, target, optimize):
+    theta, compiled = (
+        angles(),
+        bridge.compile(random_nest(seed, Flow(), depth=2 - seed % 2), target=target, optimize=optimize),
+    )
+    for _ in range(2):
+        results, (gradient,) = with_gradients(compiled, theta)
+
+        def unrolled(theta, history=results[-1]):
+            return random_nest(seed, Unrolled(history), depth=2 - seed % 2)(theta)
+
+        assert_close((results, (gradient,)), with_gradients(unrolled, theta), 1e-9)
+    step = torch.randn(6, dtype=torch.float64) * 1e-6
+    difference = (weighted_sum(unrolled(theta + step)) - weighted_sum(unrolled(theta - step))) / 2
+    # A central difference is off by the cube of the step times the third derivative, which loops make large.
+    assert_close(gradient @ step, difference, 1e-10)
+
+
+def assert_native_matches_eager(circuit, theta, tolerance=1e-11):
+    assert_close(with_gradients(bridge.compile(circuit), theta), with_gradients(circuit, theta), tolerance)
+
+
+@pytest.mark.parametrize("qubits", [11, 12, 13, 14])
+def test_sizes_on_both_sides_of_tiles_and_threads(qubits):
+    assert_native_matches_eager(random_circuit(qubits, qubits, 25), angles())
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype"),
+    [
+        (16, torch.complex128),
+        (32, torch.complex128),
+        (64, torch.complex64),
+        (32, torch.complex64),
+        (16, torch.complex64),
+    ],
+)
+def test_every_vector_width_with_tiny_tiles(monkeypatch, vector_bytes, dtype):
+    size = 32 * vector_bytes
+    monkeypatch.setattr(
+        simulator, "TUNING", Tuning(vector_bytes, tile=size, untiled=size, threaded=2 * size, run=size // 8)
+    )
+    # Sums over 512 amplitudes and 60 gates, each rounded to float32.
+    tolerance = 1e-11 if dtype is torch.complex128 else 5e-5
+    assert_native_matches_eager(random_circuit(vector_bytes, 9, 30, dtype=dtype), angles(), tolerance)
+
+
+def test_a_batch_shared_between_threads():
+    assert_native_matches_eager(random_circuit(0, 6, 15, batch=130), angles(6, 130), 1e-10)
+
+
+def test_more_gates_than_the_queue_holds(monkeypatch):
+    def circuit(theta):
+        layer = lambda i, q: qu.crx(qu.cnot(qu.ry(q, theta[i % 6], i % 9), i % 9, (i + 4) % 9), 0.3, i % 9, (i + 1) % 9)  # noqa: E731
+        return qu.state(bridge.for_loop(300, layer, qu.alloc(9)))
+
+    monkeypatch.setattr(
+        simulator, "TUNING", dataclasses.replace(simulator.TUNING, tile=2048, untiled=2048, threaded=4096)
+    )
+    theta = angles()
+    assert_close(bridge.compile(circuit)(theta), circuit(theta))
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    compiled, theta, before = bridge.compile(random_circuit(1, 15, 10)), angles(), torch.get_num_threads()
+    try:
+        one, three = (torch.set_num_threads(count) or with_gradients(compiled, theta) for count in (1, 3))
+    finally:
+        torch.set_num_threads(before)
+    assert_close(one[0], three[0], 0)
+    assert_close(one[1], three[1], 1e-12)  # The loss itself is summed by PyTorch's threads.

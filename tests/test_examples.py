@@ -1,0 +1,56 @@
+import math
+
+import pytest
+
+from examples import (
+    classifier,
+    lih_energy,
+    phase_estimation,
+    qaoa,
+    repeat_until_success,
+    repetition_code,
+    teleport,
+    vqe,
+)
+
+
+def test_teleportation_shows_its_ir(capsys):
+    assert teleport.main() == pytest.approx(math.cos(0.3), abs=1e-12)
+    assert "scf.if" in capsys.readouterr().out
+
+
+def test_the_hartree_fock_energy_of_lih_on_the_native_kernels():
+    assert lih_energy.main() < 1e-9
+    assert "custom_call @quantum_paulis" in lih_energy.hartree_fock_energy.mlir("runtime")
+
+
+def test_vqe_reaches_the_ground_energies():
+    errors = vqe.main()
+    assert abs(errors["h2"]) < 1e-6
+    assert 0 < errors["lih"] < 1.6e-3
+
+
+def test_qaoa_finds_the_largest_cut():
+    mean, best = qaoa.main()
+    assert best == 12
+    assert mean > 11.5
+
+
+def test_the_classifier_learns():
+    assert classifier.main(epochs=8) > 0.8
+
+
+def test_repeat_until_success():
+    attempts, z = repeat_until_success.main()
+    assert (z + 1 / 3).abs().max() < 1e-12
+    assert attempts.float().mean() == pytest.approx(4 / 3, abs=0.02)  # Four standard deviations.
+
+
+def test_the_repetition_code_fails_as_often_as_theory_says():
+    for _, measured, expected in repetition_code.main():
+        assert abs(measured - expected) < 4 * math.sqrt(expected / repetition_code.SHOTS)
+
+
+def test_phase_estimation_gives_the_nearest_ten_bits():
+    for phase, found in phase_estimation.main():
+        assert found == round(phase * 1024) / 1024
