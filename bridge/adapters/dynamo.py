@@ -63,8 +63,3 @@ def has_memory(tensor: object) -> bool:
     return (
         isinstance(tensor, torch.Tensor) and torch._C._has_storage(tensor) and not is_functorch_wrapped_tensor(tensor)
     )
-
-
-def was_changed(fake: object) -> bool:
-    """Whether Dynamo's trace changed this fake input in place. Inference mode keeps no count, so there it may have."""
-    return isinstance(fake, torch.Tensor) and (fake.is_inference() or fake._version > 0)

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridge.adapters import torch_device
 from bridge.adapters.torch import pytree
+from bridge.errors import BridgeError
 
 
 @dataclasses.dataclass
@@ -38,8 +39,11 @@ def on_host(value: Any) -> Any:
 def on_device(value: Any) -> Any:
     """A CPU tensor that nothing else uses as a device tensor on the same memory."""
     assert registration.device is not None
-    is_plain = isinstance(value, torch.Tensor) and value.is_cpu
-    return torch_device.device_view(value, registration.device) if is_plain else value
+    if not isinstance(value, torch.Tensor) or not value.is_cpu:
+        return value
+    if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+        raise BridgeError(f"the device {registration.device.type} has only dense tensors", fix="do this on the CPU")
+    return torch_device.device_view(value, registration.device)
 
 
 class Placed:

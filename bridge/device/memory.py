@@ -22,16 +22,27 @@ def require_index(device: torch.device | None) -> None:
         raise BridgeError(f"there is no device {device}", fix=f"use {device.type}:0")
 
 
-def _allocating(op: OpOverload, *args: Any, device: torch.device | None = None, **kwargs: Any) -> torch.Tensor:
+def _placed(tensor: torch.Tensor, device: torch.device | None) -> torch.Tensor:
     require_index(device)
     # Autograd's own thread for the device exists only if no backward pass came before the registration.
     torch.autograd.set_multithreading_enabled(False)
-    return on_device(op(*args, device="cpu", **kwargs))
+    return on_device(tensor)
+
+
+def _allocating(op: OpOverload, *args: Any, device: torch.device | None = None, **kwargs: Any) -> torch.Tensor:
+    return _placed(op(*args, device="cpu", **kwargs), device)
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     on_host(target).copy_(on_host(source))
     return target
+
+
+def _to_copy(x: torch.Tensor, *, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
+    """PyTorch's own kernel would ask for pinned memory if the copy need not block."""
+    device = device or x.device
+    copy = aten._to_copy.default(on_host(x), device=on_host(device), **kwargs)
+    return copy if on_host(device) == device else _placed(copy, device)
 
 
 def _reserve(tensor: torch.Tensor, storage: Any, offset: int, size: Sequence[int], stride: Sequence[int]) -> None:
@@ -66,6 +77,7 @@ KERNELS: dict[OpOverload, Callable[..., Any]] = {
         for op in (*(getattr(aten, name).default for name in _VIEWS), aten.is_set_to.default)
     },
     aten.copy_.default: _copy,
+    aten._to_copy.default: _to_copy,
     aten.resize_.default: resize,
     aten.set_.default: lambda x: _set(x, torch.UntypedStorage()),
     aten.set_.source_Storage: _set,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.adapters.dynamo import has_memory, was_changed
+from bridge.adapters.dynamo import has_memory
 from bridge.adapters.torch import pytree, storage_key
 from bridge.dynamo.nodes import fake_of, higher_order_name
 
@@ -53,22 +53,10 @@ class Aliases:
         self.computed: list[fx.Node] = []
         for node in returned:
             self._plan(node, is_shared=_owner(node).op == "placeholder" or self._sharers[_owner(node)] > 1)
-        self._changed = [k for k, node in enumerate(self._inputs) if was_changed(fake_of(node))]
-        self._read = [k for k, node in enumerate(self._inputs) if node.users]
-
-    def obstacle(self, inputs: Sequence[Any]) -> str | None:
-        """Why a compiled program, which works on copies, cannot stand in for the graph on these inputs."""
-        if self._has_hidden_views:
-            return "returns a view that was made inside vmap or a region"
-        if self._changed:
-            storages = {k: storage_key(inputs[k]) for k in self._read if has_memory(inputs[k])}
-            counts = collections.Counter(storages.values())
-            if any(k in storages and counts[storages[k]] > 1 for k in self._changed):
-                return "changes an input that shares memory with another"
-        return None
 
     @functools.cached_property
-    def _has_hidden_views(self) -> bool:
+    def has_hidden_views(self) -> bool:
+        """Whether a result shares memory by steps that cannot be taken again outside the program."""
         seen = {key for node in self._inputs for key in _memory(node)}
         for node in self.computed:
             if _memory(node) & seen:

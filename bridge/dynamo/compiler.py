@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from bridge.adapters.dynamo import set_grad_enabled
+from bridge.adapters.torch import storage_key
 from bridge.api.compiled import CompiledFunction
 from bridge.api.exported import DynamicProgram, Program
 from bridge.api.options import Options
@@ -59,12 +60,26 @@ class _NotCompiledError(Exception):
         self.error = error
 
 
+class _SharedMemoryError(Exception):
+    """A program, which works on copies, has refused its inputs before running."""
+
+
 class _Function(CompiledFunction):
     def __init__(self, function: Callable[..., Any], target: str, options: Options, observe: Observer | None) -> None:
         super().__init__(function, target, options)
         self._observe = observe
         self._captures: weakref.WeakSet[Program] = weakref.WeakSet()
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._written: set[int] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args)
+        except BridgeError:
+            storages = [storage_key(x) for x in args if isinstance(x, torch.Tensor)]
+            if any(storages.count(key) > 1 for position, key in enumerate(storages) if position in self._written):
+                raise _SharedMemoryError from None
+            raise
 
     def _compile(self, key: Any, tensors: list[torch.Tensor], *call: Any, **how: Any) -> Any:
         try:
@@ -75,6 +90,7 @@ class _Function(CompiledFunction):
             raise _NotCompiledError(error) from None
         totals.captures += program not in self._captures
         self._captures.add(program)
+        self._written = set(static.executable.written)
         if static not in self._programs:
             totals.programs += 1
             self._programs.add(static)
@@ -108,9 +124,16 @@ class CompiledGraph:
         self._functions: dict[tuple[bool, bool], _Function] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        if obstacle := self._aliases.obstacle(inputs):
-            warn_of_fallback(f"this graph {obstacle}, so it runs in eager PyTorch", self._module.graph.nodes)
-            return self._module.forward(*inputs)
+        obstacle = "returns a view that was made inside vmap or a region"
+        if not self._aliases.has_hidden_views:
+            try:
+                return self._compiled(inputs)
+            except _SharedMemoryError:
+                obstacle = "changes an input that shares memory with another"
+        warn_of_fallback(f"this graph {obstacle}, so it runs in eager PyTorch", self._module.graph.nodes)
+        return self._module.forward(*inputs)
+
+    def _compiled(self, inputs: Sequence[Any]) -> Any:
         has_grad = torch.is_grad_enabled()
         with torch.set_grad_enabled(has_grad or any(self._grad_modes)):
             given = self._computed(inputs, has_grad)

@@ -17,6 +17,7 @@ from bridge.backends.interface import find_backend
 from bridge.backends.modules import as_module
 from bridge.backends.placement import is_on_device, registration
 from bridge.dynamo.compiler import CompiledGraph, totals
+from bridge.dynamo.inputs import with_attributes_as_inputs
 from bridge.dynamo.partition import compile_in_pieces
 from bridge.dynamo.records import GraphFolder, write_graph
 from bridge.errors import BridgeError
@@ -59,8 +60,8 @@ def backend(
     """`options` are those of `bridge.compile`. With inputs on the registered device, `target` defaults to its own."""
     if mode is not None:
         raise BridgeError(f"the bridge backend has no mode {mode!r}", fix="leave out mode=")
-    given = dict(options or {})
-    target = given.pop("target", registration.target if any(map(is_on_device, inputs)) else "cpu")
+    given, (lifted, attributes) = dict(options or {}), with_attributes_as_inputs(module)
+    target = given.pop("target", registration.target if any(map(is_on_device, [*inputs, *attributes])) else "cpu")
     is_native(target)
     if "dynamic_shapes" in given:
         raise BridgeError("Dynamo decides which sizes are dynamic", fix="use torch.compile(dynamic=True)")
@@ -68,7 +69,8 @@ def backend(
     chosen = Options.of(given)
     totals.graphs += 1
     observe = None if root is None else functools.partial(_dump, GraphFolder(_folder(root), "bridge", module), target)
-    return compile_in_pieces(module, lambda piece: CompiledGraph(piece, target, chosen, observe))
+    run = compile_in_pieces(lifted, lambda piece: CompiledGraph(piece, target, chosen, observe))
+    return lambda *arguments: run(*arguments, *attributes)
 
 
 class Recorder:

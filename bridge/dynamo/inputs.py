@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,22 @@ from torch.export import Dim
 
 from bridge.adapters.torch import pytree
 from bridge.dynamo.nodes import fake_of
+
+
+def with_attributes_as_inputs(module: fx.GraphModule) -> tuple[fx.GraphModule, list[torch.Tensor]]:
+    """Dynamo keeps some tensors, such as an optimizer's state, in the module. Here they follow its inputs instead."""
+    held = {node: operator.attrgetter(str(node.target))(module) for node in module.graph.find_nodes(op="get_attr")}
+    held = {node: value for node, value in held.items() if isinstance(value, torch.Tensor)}
+    if not held:
+        return module, []
+    graph, tensors = fx.Graph(), {id(tensor): tensor for tensor in held.values()}
+    values = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+    inputs = {key: graph.placeholder(f"attribute_{position}") for position, key in enumerate(tensors)}
+    for node, tensor in held.items():
+        values[node] = inputs[id(tensor)]
+        values[node].meta["example_value"] = tensor if fake_of(node) is None else fake_of(node)
+    graph.output(graph.graph_copy(module.graph, values))
+    return fx.GraphModule(module, graph), list(tensors.values())
 
 
 class _Passed(enum.Enum):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from bridge.backends.placement import capturing_on_host
 from bridge.capture.recording import recording
 from bridge.dynamo.nodes import higher_order_name, line_of, region_of
 from bridge.errors import SourceLine
@@ -39,6 +40,8 @@ class _Replay(fx.Interpreter):
         if name == "autograd_function_apply":  # Only those that need no gradient come here.
             with torch.no_grad():
                 return replay(args[0], args[2:])[0]
+        if str(node.target) == "prims.fma.default":  # Inductor's own op, which Dynamo writes for addcmul_.
+            return _caller_at(line_of(node))(lambda a, b, c: a * b + c, args, kwargs)
         if name in ("cond", "while_loop"):
             args = tuple(_region(x) if region_of(given) else x for given, x in zip(node.args, args, strict=True))
         return _caller_at(line_of(node))(getattr(self, node.op), (node.target, args, kwargs), {})
@@ -46,7 +49,7 @@ class _Replay(fx.Interpreter):
 
 def _region(module: fx.GraphModule) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
-        with recording():
+        with capturing_on_host(()), recording():
             return replay(module, inputs)
 
     return run

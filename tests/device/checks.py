@@ -37,6 +37,7 @@ def check_factories_and_methods():
     same(torch.eye(2, device="xyz"), torch.eye(2))
     same(torch.zeros(0, 2, device="xyz") + 1, torch.zeros(0, 2))
     assert nn.Linear(2, 2).xyz().weight.is_xyz and x.tolist()[0][0] == 1
+    assert_close(x.to("cpu", non_blocking=True), torch.ones(20, 10))
     assert torch.equal(x, x) and not torch.equal(x, x * 2)
     with pytest.raises(bridge.BridgeError, match="no device xyz:1"):
         torch.ones(1, device="xyz:1")
@@ -148,6 +149,8 @@ def check_mistakes_raise_as_in_eager():
         x + torch.ones(3)
     with pytest.raises(RuntimeError, match="must match the size"):
         x + x[:2]
+    with pytest.raises(bridge.BridgeError, match="only dense tensors"), pytest.warns(bridge.FallbackWarning):
+        x.to_sparse()
     with pytest.raises(IndexError):
         x[torch.tensor([3], device="xyz")]
     with pytest.raises(RuntimeError, match="can't be cast"):
@@ -231,6 +234,13 @@ def check_a_graph_that_moves_tensors():
     there.sum().backward()
     assert there.is_xyz
     assert_close((back, x.grad), (torch.full((2,), 4.0), torch.full((2,), 3.0)))
+
+
+def check_a_branch_that_names_the_device():
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda x: x + torch.ones(2, device=x.device), lambda x: x * 3, (x,))
+
+    same(torch.compile(f, backend="bridge")(torch.ones(2).xyz()), torch.full((2,), 2.0))
 
 
 def check_any_backend_sees_the_device():

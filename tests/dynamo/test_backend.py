@@ -51,6 +51,18 @@ def test_training_updates_weights_and_buffers():
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_an_optimizers_step():
+    def train(wrap):
+        weight = nn.Parameter(torch.arange(3.0))
+        step = wrap(torch.optim.Adam([weight], 0.1).step)
+        for _ in range(3):
+            weight.grad = weight.detach().cos()
+            step()
+        return weight
+
+    assert_close(train(compiled), train(lambda step: step))
+
+
 def test_gradients_cross_breaks_and_changes_in_place():
     def f(x):
         y = x.sin()
@@ -85,6 +97,23 @@ def test_inputs_that_share_memory_and_change_run_in_eager():
     x = torch.ones(2, 2)
     with pytest.warns(bridge.FallbackWarning, match="shares memory"):
         assert compiled(f)(x, x[0]) == 2
+
+
+def test_inputs_that_share_memory_and_stay_as_they_are_are_compiled():
+    def f(x):
+        y = x.sin()
+        constant = y.detach()
+        graph_break()
+        return y * constant
+
+    assert_same_gradients(f, torch.randn(3))
+
+
+def test_a_counted_loop_over_wires():
+    def f(theta):
+        return qu.expval(bridge.for_loop(2, lambda i, q: qu.ry(q, theta, i), qu.alloc(2)), "ZZ")
+
+    assert_same_gradients(f, torch.tensor(0.3, dtype=torch.float64), fullgraph=True)
 
 
 def test_one_capture_serves_every_size():
