@@ -28,5 +28,6 @@ torch.testing.assert_close(on_device.state_dict(), on_cpu.state_dict(), check_de
 
 with torch.no_grad():
     print("a compiled program returns a tensor on", bridge.compile(on_device)(data.xyz()).device)
+assert all(weight.grad.is_xyz for weight in on_device.parameters())
 done = torch.xyz.statistics()
 print(f"{done.on_backend.total()} ops ran on {done.compiles} programs; {done.fallbacks.total()} fell back to the CPU")

@@ -95,12 +95,14 @@ def capturing_on_host(weights: Iterable[torch.Tensor]) -> Iterator[None]:
     if registration.device is None:
         yield
         return
-    originals = [(weight, weight.data) for weight in weights if is_on_device(weight)]
+    originals = [
+        (weight, weight.data, weight.grad if weight.is_leaf else None) for weight in weights if is_on_device(weight)
+    ]
     try:
-        for weight, data in originals:
-            weight.data = on_host(data)
+        for weight, data, _ in originals:
+            weight.data, weight.grad = on_host(data), None
         with _DeviceAsCpu():
             yield
     finally:
-        for weight, data in originals:
-            weight.data = data
+        for weight, data, grad in originals:
+            weight.data, weight.grad = data, grad
