@@ -39,8 +39,8 @@ conformance: .venv/installed
 # These need real weights, and Inductor's C++ compiler.
 .PHONY: generate compare-backends
 generate: .venv/installed
-	$(BIN)/python examples/torch_compile.py --growing-tokens 200
-	$(BIN)/python examples/torch_compile.py --model distilbert/distilgpt2 --growing-tokens 20
+	$(BIN)/python examples/torch_compile.py
+	$(BIN)/python examples/torch_compile.py --model distilbert/distilgpt2 --growing-tokens 4
 
 compare-backends: .venv/installed
 	$(BIN)/python examples/graph_dumps.py "$$(mktemp -d)"
