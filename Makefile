@@ -74,3 +74,4 @@ install-check: .venv/installed
 
 interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
+	TWO_PROCESSES=1 $(BIN)/pytest tests/runtime/test_mesh.py

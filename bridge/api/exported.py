@@ -45,6 +45,7 @@ from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import Executable, Parameter, libraries_of, parameters_of
+from bridge.runtime.mesh import MeshExecutable, mesh_of
 from bridge.runtime.refinement import refined
 from bridge.saving.programs import Saved, write_program
 
@@ -273,6 +274,8 @@ class Exported:
             if isinstance(target, Target):
                 module, callbacks = lowered_for(target, self._module("optimized"), self._pipeline)
                 program = kind(self, Executable(module), callbacks, target)
+            elif mesh := mesh_of(target):
+                program = kind(self, MeshExecutable(self._module(stage), mesh), [], target)
             else:
                 for dialect in dialects_of(self._module("optimized")):
                     if dialect.check_runnable:
@@ -289,8 +292,8 @@ class Exported:
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         if self._captured is not None:
             return Exported.of(specialize(self._captured, sizes), self._options, target).compile(target)
-        if find_backend(target) or isinstance(target, Target):
-            raise BridgeError(f"the backend {target} takes no dynamic IR", fix="export the program with fixed sizes")
+        if find_backend(target) or isinstance(target, Target) or mesh_of(target):
+            raise BridgeError(f"the target {target} takes no dynamic IR", fix="export the program with fixed sizes")
         with mlir_context():
             _require_values(self._modules["hybrid"])
             return Program(self, Executable(refined(self._module("stablehlo"), shapes)), self._callbacks("stablehlo"))

@@ -21,6 +21,7 @@ from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
 from bridge.lowering.routes import Target
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
+from bridge.runtime.mesh import mesh_of
 
 TARGETS = {"cpu": True, "xla": False}
 """Whether each target has the native kernels."""
@@ -29,10 +30,12 @@ TARGETS = {"cpu": True, "xla": False}
 def is_native(target: str | Target) -> bool:
     if isinstance(target, Target):
         return True
-    if find_backend(target):
+    if find_backend(target) or mesh_of(target):
         return False
     if not isinstance(target, str) or target not in TARGETS:
-        raise BridgeError(f"there is no target {target!r}", fix=f"use one of {', '.join([*TARGETS, *backends])}")
+        raise BridgeError(
+            f"there is no target {target!r}", fix=f"use one of {', '.join([*TARGETS, 'cuda', *backends])}"
+        )
     return TARGETS[target]
 
 

@@ -79,7 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = _add_command(commands, "run", "compile a program, run it and print its results")
     _add_program(run)
-    run.add_argument("--target", default="cpu", help="cpu (the default) or xla")
+    run.add_argument("--target", default="cpu", help="cpu (the default), xla or cuda")
     run.add_argument("--seed", type=int, help="seed the random draws, and the inputs that are given as types")
     _add_passes(run)
 

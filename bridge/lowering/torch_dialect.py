@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import fx
+from torch.fx.passes.shape_prop import TensorMetadata
 from torch_mlir import ir
 
 from bridge.adapters.fx_importer import import_to_torch_dialect
@@ -31,6 +32,9 @@ def _as_module(graph: fx.Graph, numbers: Iterator[int]) -> fx.GraphModule:
                 root.register_buffer(new.target, node.meta["attribute"].detach().contiguous())
             else:
                 root.add_module(new.target, _as_module(inner, numbers))
+        elif node.target is torch.ops.aten._local_scalar_dense.default:
+            meta = new.all_input_nodes[0].meta  # The importer reads this op's dtype from an older key.
+            meta["tensor_meta"] = TensorMetadata(meta["val"].shape, meta["val"].dtype, False, (), None, False, {})
         elif node.target is torch.ops.bridge.counting.default:
             new.target = torch.ops.aten.lt.Tensor
         elif node.target not in _REGIONS and any(subgraph(given) is not None for given in node.all_input_nodes):

@@ -84,20 +84,23 @@ def _from_xla(artifact: bytes, *, saves_memory: bool) -> XlaProgram:
 
 
 @stage("XLA")
+def portable_artifact(module: ir.Operation) -> bytes:
+    """jaxlib has its own MLIR and an older StableHLO, so a module crosses in the portable form."""
+    stream = io.BytesIO()
+    module.write_bytecode(stream)
+    version = stablehlo.get_smaller_version(stablehlo_version(), stablehlo.get_current_version())
+    return stablehlo.serialize_portable_artifact_str(stream.getvalue(), version)
+
+
 def _compile(module: ir.Operation) -> XlaProgram:
     for library in libraries_of(module):
         library.load()
     if any(map(is_callback, walk(module))):
         enable_callbacks()
-    # jaxlib has its own MLIR and an older StableHLO, so the module crosses in the portable form.
-    stream = io.BytesIO()
-    module.write_bytecode(stream)
-    version = stablehlo.get_smaller_version(stablehlo_version(), stablehlo.get_current_version())
     # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.
     convolves = any(op.name == "stablehlo.convolution" for op in walk(module))
     try:
-        artifact = stablehlo.serialize_portable_artifact_str(stream.getvalue(), version)
-        program = _from_xla(artifact, saves_memory=convolves)
+        program = _from_xla(portable_artifact(module), saves_memory=convolves)
     except (XlaError, ValueError) as error:
         raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
     if convolves:
@@ -120,16 +123,22 @@ class Executable:
     def __init__(self, module: ir.Operation) -> None:
         arguments, results = signature.roles(main_function(module))
         self.parameters = parameters_of(module)
-        self._program = _compile(module)
+        self._program = self._compiled(module)
         self.bytes_needed = self._program.bytes_needed()
         """For results and intermediate values, by XLA's own account."""
-        self._lenders = [buffer_maker(p.shape, numpy_dtype(p.dtype)) for p in self.parameters]  # type: ignore[arg-type]
-        self._lend_seed = buffer_maker((), "int64") if len(arguments) > len(self.parameters) else None
+        self._lenders = [self._lender(k, p.shape, numpy_dtype(p.dtype)) for k, p in enumerate(self.parameters)]
+        self._lend_seed = self._lender(-1, (), "int64") if len(arguments) > len(self.parameters) else None
         self._has_status = bool(results) and signature.STATUS in results[-1]
         self.written = [roles[signature.WRITES].value for roles in results if signature.WRITES in roles]
         self._numbers = [position for position, roles in enumerate(results) if signature.NUMBER in roles]
         checks = module.attributes.get(signature.CHECKS, ())
         self._checks = [{entry.name: entry.attr.value for entry in check} for check in checks]
+
+    def _compiled(self, module: ir.Operation) -> Any:
+        return _compile(module)
+
+    def _lender(self, position: int, shape: Sequence[Any], dtype: Any) -> Any:
+        return buffer_maker(shape, dtype)
 
     def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
         if activity.inside_callback:

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import io
 import re
 import subprocess
 import sys
 
-from torch_mlir import ir
-
 from bridge.adapters import stablehlo_reader
-from bridge.adapters.jax import stablehlo_version
 from bridge.adapters.mlir import stablehlo
 from bridge.errors import BridgeError
 from bridge.saving.archive import PORTABLE, damaged, require_size
 
 _PRODUCER = re.compile(rb"ML\xefR.StableHLO_v(\d{1,4})\.(\d{1,4})\.(\d{1,4})\0", re.DOTALL)
 _LEAST_SECONDS, _BYTES_A_SECOND = 60, 1 << 20
-
-
-def serialized(module: ir.Operation) -> bytes:
-    """In the newest version that XLA reads too."""
-    stream = io.BytesIO()
-    module.write_bytecode(stream)
-    version = stablehlo.get_smaller_version(stablehlo_version(), stablehlo.get_current_version())
-    return stablehlo.serialize_portable_artifact_str(stream.getvalue(), version)
 
 
 def text_of(artifact: bytes, path: str) -> str:

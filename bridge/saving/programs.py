@@ -23,7 +23,7 @@ from bridge.ops.effects import EFFECTS
 from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
 from bridge.ops.registry import definition_named
-from bridge.runtime.executable import parameters_of
+from bridge.runtime.executable import parameters_of, portable_artifact
 from bridge.saving import archive, calls, portable, tensors
 
 
@@ -55,7 +55,7 @@ def write_program(path: str, program: Saved) -> None:
     if not any(definition_named(op.name) and op.name not in EFFECTS for op in walk(module)):
         module = Pipeline().lowered(module, native=False)
         _forget_lines_of_checks(module)
-        members = {archive.PORTABLE: portable.serialized(module)}
+        members = {archive.PORTABLE: portable_artifact(module)}
     else:
         if signature.size_rules(module):
             _require_lowerable(module)

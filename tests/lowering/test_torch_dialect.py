@@ -23,7 +23,7 @@ class Branching(torch.nn.Module):
 
 
 def looping(x, w):
-    return bridge.for_loop(3, lambda i, y: y * w + i, x)
+    return bridge.for_loop(3, lambda i, y: y * w[i] + i, x)
 
 
 def feedback(x):

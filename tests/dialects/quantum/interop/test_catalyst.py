@@ -10,9 +10,9 @@ from torch.utils import _pytree as pytree
 import bridge
 from bridge import BridgeError
 from dialects import quantum as qu
-from tests.helpers import blamed_code
 from tests.dialects.quantum.interop.circuits import ANGLES, CASES, H2, f64, h2_energy, random_circuit
 from tests.dialects.quantum.interop.tools import needs, run_script
+from tests.helpers import blamed_code
 
 with_catalyst = needs("CATALYST_PYTHON")
 

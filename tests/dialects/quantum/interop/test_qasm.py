@@ -8,10 +8,10 @@ import bridge
 from bridge import BridgeError
 from bridge.cli.main import main
 from dialects import quantum as qu
-from tests.helpers import blamed_code
 from tests.dialects.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy, random_circuit
 from tests.dialects.quantum.interop.qasm_reader import Run
 from tests.dialects.quantum.interop.tools import needs, run_script
+from tests.helpers import blamed_code
 
 INPUTS = {
     "teleport": {"theta": 0.9},
