@@ -38,7 +38,7 @@ from bridge.ir.context import compiler_lock, mlir_context
 class _Entry:
     program: Program
     weight_types: list[tuple[torch.Size, torch.dtype]]
-    works_in_place: bool
+    depends_on_strides: bool
 
 
 def _types(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
@@ -71,7 +71,7 @@ class CompiledFunction:
         if current is None or not current[0].is_current():
             current = self._refresh()
         entry = current[1].get(key)
-        if entry and entry.works_in_place and (strides := _odd_strides(tensors)):
+        if entry and entry.depends_on_strides and (strides := _odd_strides(tensors)):
             entry = current[1].get((key, strides))
         weights = _weights(entry.program, current[0]) if entry else []
         if entry is None or _types(weights) != entry.weight_types:
@@ -103,7 +103,7 @@ class CompiledFunction:
                     with capturing_on_host(environment.tensors.values()):
                         captured = capture(self.__wrapped__, args, kwargs, environment, **how)
                     program = of_users_program(captured, self._options, self._target).compile(self._target)
-                    entry = _Entry(program, _types(list(captured.weights.values())), captured.works_in_place)
+                    entry = _Entry(program, _types(list(captured.weights.values())), captured.depends_on_strides)
                 entries[key] = entry
                 return entry
 
@@ -113,7 +113,7 @@ class CompiledFunction:
                 if _serves(shared.program, tensors + _weights(shared.program, environment)):
                     entries[key] = shared
             entry = entry_for(key)
-            if entry.works_in_place and (strides := _odd_strides(tensors)):
+            if entry.depends_on_strides and (strides := _odd_strides(tensors)):
                 entry = entry_for((key, strides), keep_strides=True)
             _trim(entries)
             # What the function itself changed while being captured is no reason to capture it again.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from bridge.capture.dynamic import DynamicSizes, size_rules
 from bridge.capture.environment import Environment
 from bridge.capture.failures import InferenceOnlyError, explaining_failures
 from bridge.capture.functionalize import functionalize, has_mutation
-from bridge.capture.graphs import GraphBuilder, drop_unused_operands, from_module, placeholders
+from bridge.capture.graphs import GraphBuilder, all_nodes, drop_unused_operands, from_module, placeholders
 from bridge.capture.loops import with_counted_loops
 from bridge.capture.modes import without_modes
 from bridge.capture.recording import recording
@@ -42,8 +43,8 @@ class Captured:
     source: fx.GraphModule | None
     sizes: SizeRules | None = None
     """Which sizes the graph holds for, if some are dynamic."""
-    works_in_place: bool = False
-    """Whether the program changed any tensor in place. What such a change reaches may depend on the inputs' strides."""
+    depends_on_strides: bool = False
+    """Whether the program changes a tensor in place, or reads one by strides. Either depends on the inputs' own."""
     is_inference_only: bool = False
     """Whether PyTorch could trace it only with gradients off."""
 
@@ -167,6 +168,10 @@ def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
     return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _reads_memory(graph: fx.Graph) -> bool:
+    return any(re.search("as_strided|resize", str(node.target)) for node in all_nodes(graph))
+
+
 def _is_literal(node: fx.Node) -> bool:
     return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
 
@@ -221,4 +226,11 @@ def _adopt(
     for rewrite in (drop_unused_operands, *graph_rewrites()):
         rewrite(plain)
     graph, written = functionalize(plain)
-    return Captured(graph, convention, weights, written, exported.graph_module, works_in_place=has_mutation(plain))
+    return Captured(
+        graph,
+        convention,
+        weights,
+        written,
+        exported.graph_module,
+        depends_on_strides=has_mutation(plain) or _reads_memory(plain),
+    )

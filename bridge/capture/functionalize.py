@@ -55,7 +55,7 @@ def has_mutation(graph: fx.Graph) -> bool:
 
 
 @functools.cache
-def _functional_twin(op: OpOverload) -> OpOverload | None:
+def functional_twin(op: OpOverload) -> OpOverload | None:
     """`add` for `add_`, `__iadd__` and `add.out`."""
     name = schema(op).name.partition("::")[2]
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
@@ -249,7 +249,7 @@ class _Functionalizer(Rewriter):
 
     def _in_place_op(self, node: fx.Node) -> Any:
         op: Any = node.target
-        twin, written = _functional_twin(op), written_arguments(op)
+        twin, written = functional_twin(op), written_arguments(op)
         arguments = bind(op, node.args, node.kwargs)
         target = arguments[written[0]]
         if twin is None or len(written) > 1 or not isinstance(target, fx.Node):

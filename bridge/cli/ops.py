@@ -10,7 +10,7 @@ import torch
 from bridge import ext  # noqa: F401  It loads the whole compiler, which fills the table.
 from bridge.adapters.torch import OpOverload, decompositions, find_op, is_composite, is_custom, operator_names, schema
 from bridge.capture.decompose import own_decompositions
-from bridge.capture.functionalize import _functional_twin
+from bridge.capture.functionalize import functional_twin
 from bridge.errors import BridgeError
 from bridge.lowering.implementations import implementation_of
 from bridge.lowering.table import rules
@@ -57,7 +57,7 @@ def handling(op: OpOverload) -> str:
         return "primitive: a rule builds its StableHLO"
     if is_custom(op):
         return _custom(op)
-    if schema(op).is_mutable and (twin := _functional_twin(op)):
+    if schema(op).is_mutable and (twin := functional_twin(op)):
         return f"in place: rewritten as {twin} ({handling(twin)})"
     caveat = "; refused where its result's shape depends on the data" * (torch.Tag.dynamic_output_shape in op.tags)
     if op in own_decompositions:

@@ -64,7 +64,10 @@ def _unitary(site: Site, q: Held, matrix: Tensor, adjoint: bool, **places: Any) 
     if len(places["wires"]) == 1:
         q.steps.append(Step(places["wires"][0], tuple(places["controls"]), None, matrix))
     else:
-        q.settled().apply_isometry(with_copies(matrix), **places)
+        matrix = with_copies(matrix)
+        is_put_off = q.simulator.puts_off(matrix, **places)
+        q.build(before_readout=not is_put_off).apply_isometry(matrix, **places)
+        q.is_settled = not is_put_off
     return q
 
 

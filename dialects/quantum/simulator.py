@@ -96,6 +96,10 @@ class Simulator(abc.ABC):
     @abc.abstractmethod
     def apply(self, schedule: Schedule, *, before_readout: bool) -> None: ...
 
+    def puts_off(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> bool:
+        """Whether `apply_isometry` treats this like a step. Otherwise it is like a readout."""
+        return False
+
     @abc.abstractmethod
     def apply_isometry(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> None:
         """`matrix` has shape (copies or 1, outcomes, columns), and takes the first `columns` outcomes of `wires`."""

@@ -1,11 +1,13 @@
 """Emptying the queue in few passes over memory.
 
-A pass takes gates whose flips span a subspace small enough for the L1 cache. Each coset of that subspace is a tile,
+A pass takes gates whose flips span a subspace small enough for the cache. Each coset of that subspace is a tile,
 which is copied out, swept by all those gates and copied back. This is planned at run time, so wires known only then,
 loops and branches gain as much as a fixed circuit.
 """
 
 from __future__ import annotations
+
+import itertools
 
 import torch
 
@@ -16,6 +18,7 @@ from dialects.quantum.native.state import ENTRY_WORDS, MOST_QUEUED, Amplitudes, 
 from dialects.quantum.native.sweeps import sweep_gate
 from dialects.quantum.schedule import ENTRIES
 
+_FLIPS = (layout.FLIP, layout.SECOND_FLIP)
 _SIGNS = (layout.SIGN, *range(layout.CONTROLS, layout.CONTROLS + layout.MOST_CONTROLS))
 _LOCAL_WORDS = (
     layout.MATRIX
@@ -24,7 +27,7 @@ _MOST_SKIPPED = 40
 
 
 def _tile_bits(machine: Machine) -> int:
-    return machine.vectors_in(machine.tuning.tile).bit_length() - 1
+    return machine.tile_vectors.bit_length() - 1
 
 
 class _Basis:
@@ -64,8 +67,8 @@ def _must_keep_order(first: Pointer, second: Pointer) -> Value:
     """Two gates commute if neither flips a wire that the other looks at."""
     clash = k.constant(0)
     for a, b in ((first, second), (second, first)):
-        for word in _SIGNS:
-            clash |= parity(a[layout.FLIP] & b[word])
+        for flip, sign in itertools.product(_FLIPS, _SIGNS):
+            clash |= parity(a[flip] & b[sign])
     return clash != 0
 
 
@@ -88,7 +91,6 @@ def _sweep_tiles(
         base.set(base + (base & -(left & -left)))
         left.set(left & (left - 1))
     with k.loop(start, stop):
-        following = ((base | pivots) + 1) & ~pivots
         for number, half in enumerate(state.halves):
             with k.loop(size) as j:
                 tile.store(j + number * size, half.load(base ^ offsets[j]))
@@ -99,7 +101,7 @@ def _sweep_tiles(
         for number, half in enumerate(state.halves):
             with k.loop(size) as j:
                 half.store(base ^ offsets[j], tile.load(j + number * size))
-        base.set(following)
+        base.set(((base | pivots) + 1) & ~pivots)
 
 
 def _plan(state: State, basis: _Basis, pending: Pointer, count: k.Variable, plan: Pointer) -> Value:
@@ -112,8 +114,9 @@ def _plan(state: State, basis: _Basis, pending: Pointer, count: k.Variable, plan
         with k.repeat_while(lambda: is_free & (other > 0)):
             other.set(other - 1)
             is_free.set(~_must_keep_order(state.queue + pending[other] * ENTRY_WORDS, entry))
-        with k.when(is_free):
-            is_free.set(basis.include(entry[layout.FLIP] >> state.machine.lane_bits))
+        for word in _FLIPS:
+            with k.when(is_free):
+                is_free.set(basis.include(entry[word] >> state.machine.lane_bits))
         with k.when(is_free):
             plan[planned * _LOCAL_WORDS + layout.SLOT] = number
             planned.set(planned + 1)
@@ -127,7 +130,7 @@ def _plan(state: State, basis: _Basis, pending: Pointer, count: k.Variable, plan
 def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) -> None:
     machine, bits = state.machine, _tile_bits(state.machine)
     basis, plan = _Basis(bits), k.allocate(MOST_QUEUED * _LOCAL_WORDS, torch.int64)
-    run_bits = min((machine.tuning.run // (2 * machine.tuning.vector_bytes)).bit_length() - 1, bits - 1)
+    run_bits = min((machine.tuning.run // (2 * machine.tuning.vector_bytes)).bit_length() - 1, bits - len(_FLIPS))
     with k.loop(max(run_bits, 0)) as bit:
         basis.include(1 << bit)
     planned = _plan(state, basis, pending, count, plan)
@@ -142,14 +145,15 @@ def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) 
     with k.loop(planned) as position:
         local = plan + position * _LOCAL_WORDS
         entry = state.queue + local[layout.SLOT] * ENTRY_WORDS
-        local[layout.FLIP] = basis.local_flip(entry[layout.FLIP] >> machine.lane_bits)
+        for word in _FLIPS:
+            local[word] = basis.local_flip(entry[word] >> machine.lane_bits)
         for word in _SIGNS:
             local[word] = basis.local_sign(entry[word] >> machine.lane_bits)
     width, found = planned * (ENTRIES * (machine.halves - 1)), k.allocate(MOST_QUEUED * ENTRIES, torch.float64)
     with k.loop(width) as j:
         found[j] = 0.0
     arguments = machine, state.header, plan, planned, offsets, pivots
-    summed_in_shares(state.vectors >> bits, found, width, _sweep_tiles, *arguments, is_threaded=state.is_threaded)
+    summed_in_shares(state.vectors >> bits, found, width, _sweep_tiles, *arguments, is_threaded=state.is_tiled)
     with k.loop(width) as j:
         entry = state.queue + plan[j // ENTRIES * _LOCAL_WORDS + layout.SLOT] * ENTRY_WORDS
         sums[entry[layout.SLOT] * ENTRIES + j % ENTRIES] = found[j]
@@ -159,11 +163,11 @@ def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) 
 def flush(machine: Machine, header: Pointer, sums: Pointer) -> None:
     """Apply the queued gates. For a pair, each one's sums go to its slot in `sums`."""
     state = State(machine, header)
-    with k.when(state.vectors <= machine.vectors_in(max(machine.tuning.untiled, machine.tuning.tile))):
+    with k.when(~state.is_tiled):
         local = k.allocate(_LOCAL_WORDS, torch.int64)
         with k.loop(header[layout.QUEUED]) as number:
             entry = state.queue + number * ENTRY_WORDS
-            for word in (layout.FLIP, *_SIGNS):
+            for word in (*_FLIPS, *_SIGNS):
                 local[word] = entry[word] >> machine.lane_bits
             sweep_gate(
                 machine, entry, local, state.halves[0].start, state.vectors, 0, sums + entry[layout.SLOT] * ENTRIES

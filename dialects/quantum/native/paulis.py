@@ -140,9 +140,7 @@ def paulis(machine: Machine, frame: Frame) -> None:
         with k.loop(count) as place:
             values[place] = 0.0
         arguments = machine, state.header, frame.operand(1, torch.int64), count, frame.operand(2, torch.int64)[0]
-        summed_in_shares(
-            state.vectors >> BLOCK_BITS, values, count, _overlaps, *arguments, is_threaded=state.is_threaded
-        )
+        summed_in_shares(state.vectors >> BLOCK_BITS, values, count, _overlaps, *arguments, is_threaded=state.is_tiled)
 
     for_each_copy(machine, frame, one_copy)
 
@@ -179,7 +177,7 @@ def add_paulis(machine: Machine, frame: Frame) -> None:
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
         table, count = frame.operand(1, torch.int64), frame.operand_shape(1)[0]
         arguments = machine, state.header, table, count, frame.operand(2, torch.float64) + copy * count
-        k.parallel(state.vectors >> BLOCK_BITS, _add_terms, *arguments, worthwhile=state.is_threaded)
+        k.parallel(state.vectors >> BLOCK_BITS, _add_terms, *arguments, worthwhile=state.is_tiled)
 
     for_each_copy(machine, frame, one_copy)
 
@@ -206,7 +204,7 @@ def wire_probabilities(machine: Machine, frame: Frame) -> None:
         chances, sign = frame.result(1, torch.float64) + 2 * copy, state.signs[frame.operand(1, torch.int64)[0]]
         chances[0] = chances[1] = 0.0
         summed_in_shares(
-            state.vectors, chances, 2, _weigh_sides, machine, state.header, sign, is_threaded=state.is_threaded
+            state.vectors, chances, 2, _weigh_sides, machine, state.header, sign, is_threaded=state.is_tiled
         )
 
     for_each_copy(machine, frame, one_copy)

@@ -43,7 +43,7 @@ def allocate(machine: Machine, frame: Frame) -> None:
             state.flips[wire] = state.signs[wire] = 1 << (qubits - 1 - wire)
             header[layout.LATEST + wire] = -1
         count = state.vectors * (machine.tuning.vector_bytes // 4 * machine.halves)
-        k.parallel(count, _clear, state.halves[0].start.view(torch.int64), worthwhile=state.is_threaded)
+        k.parallel(count, _clear, state.halves[0].start.view(torch.int64), worthwhile=state.is_tiled)
         state.halves[0].start[0] = 1.0
 
 
@@ -91,6 +91,16 @@ def _rename(state: State, target: Value, controls: Value) -> None:
         state.flips[control] ^= state.flips[target]
 
 
+def _new_entry(state: State, sums: Pointer) -> Pointer:
+    header = state.header
+    with k.when(header[layout.QUEUED] == header[layout.CAPACITY]):
+        flush(state.machine, header, sums)
+    entry = state.queue + header[layout.QUEUED] * ENTRY_WORDS
+    entry[layout.SECOND_FLIP] = 0
+    header[layout.QUEUED] += 1
+    return entry
+
+
 def _enqueue(state: State, row: Pointer, matrix: Matrix, slot: Value, sums: Pointer) -> Value:
     """Take in one step, and return the slot of the gate that it became part of."""
     header, latest = state.header, state.header + layout.LATEST
@@ -107,16 +117,13 @@ def _enqueue(state: State, row: Pointer, matrix: Matrix, slot: Value, sums: Poin
         with k.when(kind == int(Kind.FLIP)):
             _rename(state, target, controls)
         with k.otherwise():
-            with k.when(header[layout.QUEUED] == header[layout.CAPACITY]):
-                flush(state.machine, header, sums)
-            entry = state.queue + header[layout.QUEUED] * ENTRY_WORDS
+            entry = _new_entry(state, sums)
             entry[layout.FLIP], entry[layout.SIGN], entry[layout.SLOT] = flip, state.signs[target], slot
             entry[layout.CONTROL_COUNT], left = k.count_ones(controls), controls
             for j in range(layout.MOST_CONTROLS):
                 entry[layout.CONTROLS + j] = k.select(left == 0, ONE, combined(state.signs, left & -left))
                 left &= left - 1
             _store(matrix, (entry + layout.MATRIX).view(torch.float64))
-            header[layout.QUEUED] += 1
         touched = k.variable(controls)
         with k.repeat_while(lambda: touched != 0):
             latest[k.trailing_zeros(touched)] = -1
@@ -135,6 +142,24 @@ def apply(machine: Machine, frame: Frame) -> None:
             _enqueue(state, row, steps.matrix(row), k.constant(0), unused)
         with k.when(frame.operand(4, torch.int8)[0] != 0):
             flush(machine, state.header, unused)
+
+    for_each_copy(machine, frame, one_copy)
+
+
+def apply_on_two_wires(machine: Machine, frame: Frame) -> None:
+    """Queue a matrix of shape (copies or 1, 4, 4), operand 2, on the wires of operand 1."""
+
+    def one_copy(frame: Frame, copy: Value, state: State) -> None:
+        entry, wires = _new_entry(state, k.allocate(ENTRIES, torch.float64)), frame.operand(1, torch.int64)
+        for j in range(layout.MOST_CONTROLS):
+            entry[layout.CONTROLS + j] = ONE
+        for place, (flip, sign) in enumerate([(layout.FLIP, layout.SIGN), (layout.SECOND_FLIP, layout.SECOND_SIGN)]):
+            entry[flip], entry[sign] = state.flips[wires[place]], state.signs[wires[place]]
+            state.header[layout.LATEST + wires[place]] = -1
+        entry[layout.SLOT] = 0
+        matrix = frame.operand(2, torch.int64) + copy % frame.operand_shape(2)[0] * 4 * ENTRIES
+        with k.loop(4 * ENTRIES) as j:
+            entry[layout.MATRIX + j] = matrix[j]
 
     for_each_copy(machine, frame, one_copy)
 

@@ -48,7 +48,7 @@ class NativeSimulator(Simulator):
         self.machine = Machine(TUNING, layout.real, halves)
         self.vectors = max(2**layout.qubits // self.machine.lanes, 2**state.BLOCK_BITS)
         # A register that needs no tiles gains nothing from a long queue.
-        self.capacity = _SHORT_QUEUE if self.vectors <= self.machine.vectors_in(TUNING.untiled) else state.MOST_QUEUED
+        self.capacity = _SHORT_QUEUE if self.vectors <= self.machine.tile_vectors else state.MOST_QUEUED
 
     @property
     def storage_type(self) -> ir.Type:
@@ -80,8 +80,15 @@ class NativeSimulator(Simulator):
         cotangents = hlo.Spec(schedule.cotangents_shape, torch.float64)
         return self._call(queue.unapply, [schedule.table, schedule.shared, schedule.batched], cotangents)
 
+    def puts_off(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> bool:
+        return matrix.type.shape[1:] == [4, 4] and not controls
+
     def apply_isometry(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> None:
-        self._call(walks.apply_isometry, [_wire_vector([*controls, *wires]), hlo.convert(matrix, torch.complex128)])
+        is_queued = self.puts_off(matrix, wires, controls)
+        self._call(
+            queue.apply_on_two_wires if is_queued else walks.apply_isometry,
+            [_wire_vector([*controls, *wires]), hlo.convert(matrix, torch.complex128)],
+        )
 
     def unapply_isometry(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> Tensor:
         operands = [_wire_vector([*controls, *wires]), hlo.convert(matrix, torch.complex128)]

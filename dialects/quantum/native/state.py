@@ -23,9 +23,10 @@ FLIPS, SIGNS, LATEST, HEADER_WORDS = (8 + WIRES * part for part in range(4))
 ONE = 1 << 62
 """A bit that counts as set in every index. In a wire's `signs` it inverts the wire."""
 
-# A gate in the queue.
-FLIP, SIGN, CONTROL_COUNT, SLOT, CONTROLS = range(5)
-MOST_CONTROLS, MATRIX, ENTRY_WORDS = 4, 8, 16
+# A gate in the queue. A diagonal one has no flip. One on two wires has no controls.
+FLIP, SECOND_FLIP, SIGN, CONTROL_COUNT, SLOT, CONTROLS = range(6)
+SECOND_SIGN = CONTROLS
+MOST_CONTROLS, MATRIX, ENTRY_WORDS = 3, 8, 40
 MOST_QUEUED = 512
 
 BLOCK_BITS = 3
@@ -38,11 +39,9 @@ class Tuning:
     """Sizes are in bytes of state."""
 
     vector_bytes: int
-    tile: int = 32 << 10
-    """What stays in the L1 cache while many gates are applied to it."""
-    untiled: int = 64 << 10
-    threaded: int = 128 << 10
-    run: int = 256
+    tile: int = 128 << 10
+    """What stays in the L2 cache while many gates are applied to it. More than this is shared between threads."""
+    run: int = 512
     """The least that a tile takes from one place in memory."""
 
 
@@ -62,9 +61,10 @@ class Machine:
     def lane_bits(self) -> int:
         return self.lanes.bit_length() - 1
 
-    def vectors_in(self, size: int) -> int:
-        """The number of vectors for which all halves take `size` bytes."""
-        return max(size // (2 * self.tuning.vector_bytes * self.halves), 1)
+    @property
+    def tile_vectors(self) -> int:
+        """Of each half."""
+        return self.tuning.tile // (2 * self.tuning.vector_bytes * self.halves)
 
     def odd_lanes(self, sign: Value) -> Value:
         """An integer with bit l set where lane l has odd parity under `sign`."""
@@ -174,8 +174,8 @@ class State:
         return Amplitudes(self.machine, self.halves[0].vector(self.vectors * number))
 
     @property
-    def is_threaded(self) -> Value:
-        return self.vectors >= self.machine.vectors_in(self.machine.tuning.threaded)
+    def is_tiled(self) -> Value:
+        return self.vectors > self.machine.tile_vectors
 
 
 @k.function
@@ -197,8 +197,8 @@ def for_each_copy(machine: Machine, frame: k.Frame, body: Callable[[k.Frame, Val
             body(inner, copy, State(machine, inner.result(0, torch.int64) + copy * inner.result_shape(0)[1]))
 
     count, first = frame.result_shape(0)[0], State(machine, frame.result(0, torch.int64))
-    is_much = count * first.vectors >= machine.vectors_in(machine.tuning.threaded)
-    k.parallel(count, copies, frame.address, worthwhile=is_much & ~first.is_threaded)
+    is_much = count * first.vectors >= machine.tile_vectors
+    k.parallel(count, copies, frame.address, worthwhile=is_much & ~first.is_tiled)
 
 
 def zeroed(count: Value) -> Pointer:

@@ -70,7 +70,7 @@ def _walking(visit: Callable[..., None], machine: Machine, frame: Frame, *, in_p
 
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
         count = frame.result_shape(1)[1] if in_pieces else 1 << state.header[layout.QUBITS]
-        k.parallel(count, pieces, frame.address, state.header, copy, worthwhile=state.is_threaded)
+        k.parallel(count, pieces, frame.address, state.header, copy, worthwhile=state.is_tiled)
 
     for_each_copy(machine, frame, one_copy)
 
@@ -173,7 +173,7 @@ def _cosets(frame: Frame, state: State) -> Value:
 def apply_isometry(machine: Machine, frame: Frame) -> None:
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
         k.parallel(
-            _cosets(frame, state), _multiply, machine, frame.address, state.header, copy, worthwhile=state.is_threaded
+            _cosets(frame, state), _multiply, machine, frame.address, state.header, copy, worthwhile=state.is_tiled
         )
 
     for_each_copy(machine, frame, one_copy)
@@ -208,7 +208,7 @@ def unapply_isometry(machine: Machine, frame: Frame) -> None:
         sums = frame.result(1, torch.float64) + copy * width
         with k.loop(width) as position:
             sums[position] = 0.0
-        is_threaded = state.is_threaded & (width <= _LARGEST_THREADED_COTANGENT)
+        is_threaded = state.is_tiled & (width <= _LARGEST_THREADED_COTANGENT)
         arguments = machine, frame.address, state.header, copy
         summed_in_shares(_cosets(frame, state), sums, width, _divide, *arguments, is_threaded=is_threaded)
 

@@ -22,6 +22,9 @@ def random_unitary(size, seed=0):
     return torch.linalg.qr(matrix)[0]
 
 
+MATRICES = [random_unitary(4, seed) for seed in range(2)]
+
+
 def random_word(rng, count):
     return "".join(rng.choices("IXYZ", k=count))
 
@@ -48,6 +51,8 @@ def random_gates(rng, q, theta, wires, count):
         if rng.random() < 0.15:
             places = rng.sample(wires, rng.randint(1, min(len(wires), 4)))
             q = qu.pauli_rot(q, angle(), random_word(rng, len(places)), places)
+        if rng.random() < 0.15 and len(wires) > 1:
+            q = qu.unitary(q, MATRICES[rng.randrange(2)], rng.sample(wires, 2))
     return q
 
 

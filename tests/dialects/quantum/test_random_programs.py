@@ -63,7 +63,7 @@ def assert_native_matches_eager(circuit, theta, tolerance=1e-11):
     assert_close(with_gradients(bridge.compile(circuit), theta), with_gradients(circuit, theta), tolerance)
 
 
-@pytest.mark.parametrize("qubits", [11, 12, 13, 14])
+@pytest.mark.parametrize("qubits", [12, 13, 14])
 def test_sizes_on_both_sides_of_tiles_and_threads(qubits):
     assert_native_matches_eager(random_circuit(qubits, qubits, 25), angles())
 
@@ -80,9 +80,7 @@ def test_sizes_on_both_sides_of_tiles_and_threads(qubits):
 )
 def test_every_vector_width_with_tiny_tiles(monkeypatch, vector_bytes, dtype):
     size = 32 * vector_bytes
-    monkeypatch.setattr(
-        simulator, "TUNING", Tuning(vector_bytes, tile=size, untiled=size, threaded=2 * size, run=size // 8)
-    )
+    monkeypatch.setattr(simulator, "TUNING", Tuning(vector_bytes, tile=size, run=size // 8))
     # Sums over 512 amplitudes and 60 gates, each rounded to float32.
     tolerance = 1e-11 if dtype is torch.complex128 else 5e-5
     assert_native_matches_eager(random_circuit(vector_bytes, 9, 30, dtype=dtype), angles(), tolerance)
@@ -97,9 +95,7 @@ def test_more_gates_than_the_queue_holds(monkeypatch):
         layer = lambda i, q: qu.crx(qu.cnot(qu.ry(q, theta[i % 6], i % 9), i % 9, (i + 4) % 9), 0.3, i % 9, (i + 1) % 9)  # noqa: E731
         return qu.state(bridge.for_loop(300, layer, qu.alloc(9)))
 
-    monkeypatch.setattr(
-        simulator, "TUNING", dataclasses.replace(simulator.TUNING, tile=2048, untiled=2048, threaded=4096)
-    )
+    monkeypatch.setattr(simulator, "TUNING", dataclasses.replace(simulator.TUNING, tile=2048, run=256))
     theta = angles()
     assert_close(bridge.compile(circuit)(theta), circuit(theta))
 
