@@ -57,8 +57,8 @@ def test_a_layer_and_the_ops_of_its_gradient_match_eager(name):
         result = layer(*leaves)
         return result, torch.autograd.grad(result.sin().sum(), leaves)
 
-    assert_matches_eager(layer, *inputs)
-    assert_matches_eager(make_fx(with_gradients)(*(x.clone().requires_grad_() for x in inputs)), *inputs)
+    both = make_fx(with_gradients)(*(x.clone().requires_grad_() for x in inputs))
+    assert_matches_eager(lambda *leaves: (layer(*leaves), both(*leaves)), *inputs)
 
 
 def test_a_query_that_sees_no_key_gives_zeros():

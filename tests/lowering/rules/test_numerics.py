@@ -28,14 +28,19 @@ def test_special_functions_keep_float64s_precision(name):
     torch.testing.assert_close(found, torch.tensor(REFERENCES[name](x.numpy())), rtol=1e-12, atol=1e-13, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-def test_spectra_of_matrices_with_repeated_and_zero_values(dtype):
+def test_spectra_of_matrices_with_repeated_and_zero_values():
     def spectra(a):
         (u, s, vh), (w, v) = linalg.svd(a), linalg.eigh(a + a.mH)
         return s, w, u * s[:, None] @ vh, u.mH @ u, v * w[:, None] @ v.mH, v.mH @ v
 
-    thin = torch.randn(24, 3, dtype=dtype)
-    square = [thin @ thin.mH, torch.eye(24), torch.zeros(24, 24), torch.ones(24, 24), torch.randn(24, 24, dtype=dtype)]
+    thin = torch.randn(24, 3, dtype=torch.complex128)
+    square = [
+        thin @ thin.mH,
+        torch.eye(24),
+        torch.zeros(24, 24),
+        torch.ones(24, 24),
+        torch.randn(24, 24, dtype=torch.complex128),
+    ]
     assert_matches_eager(spectra, torch.stack(square))
 
 

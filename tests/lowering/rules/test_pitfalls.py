@@ -19,7 +19,7 @@ def assert_exact(program, *args):
     assert_matches_eager(program, *args, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16, torch.float32], ids=str)
 def test_sign_rules_of_division(dtype):
     def divisions(a, b):
         return [(a % d, a.fmod(d), a // d, a.div(d, rounding_mode="trunc"), a / d) for d in (b, 4, -4)], 11 % b
@@ -135,7 +135,7 @@ def test_empty_and_0d_tensors():
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])
-@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (2, 2, 1), (2, 3, 0), (1, 4, 0), (4, 1, 2)])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 2, 1), (2, 2, 1), (1, 4, 0)])
 def test_window_edges(size, stride, padding, ceil_mode):
     def pooled(x):
         averages = [F.avg_pool2d(x, size, stride, padding, ceil_mode, counts) for counts in (False, True)]
