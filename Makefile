@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint format demo bench install-check
+.PHONY: test lint format demo install-check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -52,7 +52,7 @@ compare-backends: .venv/installed
 
 PEERS := .venv-bench-catalyst/installed .venv-bench-simulators/installed
 
-.PHONY: sweep scaling
+.PHONY: bench sweep scaling
 bench: .venv/installed $(PEERS)
 	$(BIN)/python -m scripts.bench
 

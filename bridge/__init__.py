@@ -8,8 +8,10 @@ from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, FallbackW
 if TYPE_CHECKING:
     from bridge import backends, dynamo, ext, hlo, kernels
     from bridge.api.compiled import CompiledFunction, CompiledModule, compile
-    from bridge.api.exported import Exported, Program, export, parse
+    from bridge.api.exported import Exported
+    from bridge.api.program import Program
     from bridge.api.saved import load
+    from bridge.api.sources import export, parse
     from bridge.backends.interface import register_backend
     from bridge.capture.control_flow import cond, for_loop, while_loop
     from bridge.device.registration import register_device
@@ -20,7 +22,9 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
     "bridge.api.compiled": ("CompiledFunction", "CompiledModule", "compile"),
-    "bridge.api.exported": ("Exported", "Program", "export", "parse"),
+    "bridge.api.exported": ("Exported",),
+    "bridge.api.program": ("Program",),
+    "bridge.api.sources": ("export", "parse"),
     "bridge.api.saved": ("load",),
     "bridge.backends.interface": ("register_backend",),
     "bridge.capture.control_flow": ("cond", "for_loop", "while_loop"),

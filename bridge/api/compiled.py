@@ -12,17 +12,11 @@ from typing import Any, overload
 import torch
 
 from bridge.adapters.torch import is_tracing, share_module_state
-from bridge.api.exported import (
-    MOST_PROGRAMS,
-    DynamicProgram,
-    Exported,
-    Program,
-    export,
-    of_users_program,
-    require_callable,
-)
+from bridge.api.exported import Exported
 from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options, is_native
+from bridge.api.program import MOST_PROGRAMS, DynamicProgram, Program
+from bridge.api.sources import export, of_users_program, require_callable
 from bridge.backends.placement import capturing_on_host, on_host
 from bridge.capture.convention import Template, signature_of
 from bridge.capture.dynamic import DynamicSizes

@@ -1,4 +1,4 @@
-"""A captured program at each of its stages, and the same program ready to call."""
+"""A captured program at each of its stages."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +14,29 @@ import torch
 from torch_mlir import ir
 
 from bridge.api import weights as weight_files
-from bridge.api.gradients import Derivative, Gradients, refuse_transforms
+from bridge.api.gradients import Derivative
 from bridge.api.options import Options, is_native
+from bridge.api.program import DynamicProgram, InferenceProgram, Program
 from bridge.backends.executables import ModuleExecutable, TableExecutable, prepared
 from bridge.backends.interface import Backend, find_backend
-from bridge.backends.placement import Placed, capturing_on_host, on_host, together
-from bridge.capture.convention import Convention, Template, ir_name
+from bridge.capture.convention import Convention, ir_name
 from bridge.capture.decompose import decompose
-from bridge.capture.environment import Environment
-from bridge.capture.exporting import Captured, adopt_exported, capture
-from bridge.capture.failures import InferenceOnlyError
+from bridge.capture.exporting import Captured
 from bridge.capture.graphs import example, placeholders
-from bridge.capture.outlining import unmatched
 from bridge.capture.specialize import specialize
-from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, user_line
+from bridge.errors import BridgeError, CallbackWarning, user_line
 from bridge.ir.context import mlir_context, source_line
 from bridge.ir.files import write_atomically
-from bridge.ir.passes import run_passes
 from bridge.ir.text import print_module
-from bridge.ir.walk import main_function, walk
+from bridge.ir.walk import walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import callback_sites
 from bridge.lowering.pipeline import to_hybrid
 from bridge.lowering.routes import Target, lowered_for, stage_text
-from bridge.lowering.sizes import known_number, require_known_shapes
+from bridge.lowering.sizes import known_number
 from bridge.lowering.table import rules
 from bridge.lowering.torch_dialect import to_torch_dialect
 from bridge.ops.dialects import dialect_stages, dialects_of
-from bridge.ops.linearity import check_consumption
-from bridge.ops.parsing import parse_module
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import Executable, Parameter, libraries_of, parameters_of
 from bridge.runtime.mesh import MeshExecutable, mesh_of
@@ -52,8 +46,6 @@ from bridge.saving.programs import Saved, write_program
 STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels", "stablehlo", "torch")
 _STAGES_WITH_MAIN = ("hybrid", "optimized", "runtime", "stablehlo")
 WEIGHT_PLACES = ("file", "inline", "arguments")
-MOST_PROGRAMS = 64
-"""How many signatures one compiled callable keeps. The oldest goes first."""
 
 
 class Exported:
@@ -305,147 +297,3 @@ def _require_values(module: ir.Operation) -> None:
         if not isinstance(value, ir.DenseElementsAttr | None) and str(value).startswith("dense_resource"):
             cause = "the values of a constant were elided"
             raise BridgeError(cause, fix="export the program again without eliding").at(source_line(op.location))
-
-
-class Program:
-    """An exported program, compiled for one target. Call it with arguments like those it was exported with."""
-
-    def __init__(self, exported: Exported, executable: Executable, callbacks: list[str], target: Any = "xla") -> None:
-        self.exported = exported
-        self.callbacks = callbacks
-        """The ops that run by a call back to PyTorch."""
-        self.mlir: Callable[..., str] = exported.mlir
-        self.executable = Placed(executable)
-        self._gradients = Gradients(exported, target, self.executable, executable.written)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run([*self.exported.convention.flatten(args, kwargs), *self.exported.weights.values()])
-
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Call with a tensor for each argument of `main`, weights included."""
-        refuse_transforms()
-        is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-        if is_training:
-            tensors = together(tensors, self.executable.written)
-        return self.exported.convention.results.fill((self._gradients if is_training else self.executable)(tensors))
-
-    @property
-    def backward(self) -> Exported:
-        """The backward program of the latest call that wanted gradients."""
-        if self._gradients.latest is None:
-            raise BridgeError("no call has wanted a gradient yet", fix="call it with a tensor that requires one")
-        return self._gradients.latest.backward
-
-
-class InferenceProgram(Program):
-    """Captured with gradients off, so its graph does not say which parts have one."""
-
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise InferenceOnlyError
-        return super().run(tensors)
-
-
-class DynamicProgram(Program):
-    """XLA needs static sizes, so this compiles the one captured graph again for each new set of them."""
-
-    def __init__(self, exported: Exported, target: str) -> None:
-        self.exported = exported
-        self.callbacks = []
-        self.mlir = self._mlir
-        self._target = target
-        self._parameters = exported.parameters
-        self._by_shapes: dict[tuple[Any, ...], Program] = {}
-        self._latest: Program | None = None
-
-    def _mlir(self, stage: str = "hybrid", **options: Any) -> str:
-        is_static = stage in ("runtime", "kernels")  # They show what ran.
-        return (self._latest.exported if self._latest and is_static else self.exported).mlir(stage, **options)
-
-    def for_inputs(self, tensors: Sequence[torch.Tensor]) -> Program:
-        """The static program that `run` uses for these tensors."""
-        shapes = tuple(getattr(tensor, "shape", None) for tensor in tensors)
-        program = self._by_shapes.get(shapes)
-        if program is None:
-            for parameter, tensor in zip(self._parameters, tensors, strict=True):
-                parameter.check(on_host(tensor))
-            with mlir_context():
-                program = self._by_shapes[shapes] = self.exported.compile_for([t.shape for t in tensors], self._target)
-                while len(self._by_shapes) > MOST_PROGRAMS:
-                    del self._by_shapes[next(iter(self._by_shapes))]
-        self._latest, self.callbacks = program, program.callbacks
-        return program
-
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        return self.for_inputs(tensors).run(tensors)
-
-    @property
-    def backward(self) -> Exported:
-        if self._latest is None:
-            raise BridgeError(
-                "the program has not been called yet", fix="call it with a tensor that requires a gradient"
-            )
-        return self._latest.backward
-
-
-def of_users_program(captured: Captured, options: Options, target: str | None = None) -> Exported:
-    """`Exported.of`, with the complaints that should come at once."""
-    if missing := unmatched(captured.graph, options.keep_whole):
-        names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
-        message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
-        warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
-    if captured.sizes:
-        require_known_shapes(captured.graph)
-    return Exported.of(captured, options, target)
-
-
-def export(
-    f: Callable[..., Any] | torch.export.ExportedProgram,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
-) -> Exported:
-    """Capture a function, a module or an `ExportedProgram` and lower it, without running it."""
-    chosen = Options.of(options)
-    if not isinstance(args, tuple | list):
-        raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
-    with mlir_context():
-        if isinstance(f, torch.export.ExportedProgram):
-            if chosen.dynamic_shapes is not None:
-                raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
-            return of_users_program(adopt_exported(f), chosen)
-        require_callable(f)
-        environment = Environment(f)
-        with capturing_on_host(environment.tensors.values()):
-            captured = capture(f, args, kwargs or {}, environment, dynamic_shapes=chosen.dynamic_shapes)
-        return of_users_program(captured, chosen)
-
-
-def require_callable(f: object) -> None:
-    if not callable(f) or isinstance(f, type):
-        raise BridgeError(f"{f!r} is not a program", fix="pass a function, an nn.Module instance or an ExportedProgram")
-
-
-def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
-    """A program from the text of its `hybrid`, `optimized` or `stablehlo` stage.
-
-    Weights come from the file that the text names, in the folder of `file`. If it names none, they are arguments.
-    """
-    with mlir_context():
-        module = parse_module(text, file)
-        for op in walk(module):
-            if op.name == "stablehlo.custom_call":
-                # Nothing could verify the buffers that it hands to native code.
-                cause = "IR with a custom call cannot be run from text"
-                raise BridgeError(cause, fix="use the hybrid or optimized stage").at(source_line(op.location))
-        main = main_function(module)
-        signature.verify(main)
-        run_passes(module, [check_consumption])
-        count = sum(not roles.keys() & {signature.WRITES, signature.STATUS} for roles in signature.roles(main)[1])
-        hole = torch.empty(0)
-        results = Template.split(hole if count == 1 else (hole,) * count)[1]
-        weights = weight_files.read_weights(module, Path(file).parent)
-        names = [p.name for p in parameters_of(module) if not (weights and p.is_weight)]
-        exported = Exported(module, Convention.positional(names, results), Options.of(options))
-        exported.weights = weights
-        return exported

@@ -22,7 +22,8 @@ from bridge.ops.dialects import gradient_rewrites
 from bridge.runtime.executable import refuse_aliases
 
 if TYPE_CHECKING:
-    from bridge.api.exported import Exported, Program
+    from bridge.api.exported import Exported
+    from bridge.api.program import Program
 
 _WRONG_DRAWS = "a called-back kernel inside a branch or a loop draws random numbers, so its gradient would be wrong"
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from bridge.api.exported import Exported, Program
+from bridge.api.exported import Exported
 from bridge.api.options import Options
+from bridge.api.program import Program
 from bridge.ir.context import mlir_context
 from bridge.saving.programs import read_program
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from bridge.adapters.torch import pytree
-from bridge.api import exported as api
+from bridge.api import sources
+from bridge.api.exported import Exported
 from bridge.api.options import dumping_into, is_native
 from bridge.api.saved import read_saved
 from bridge.cli.inputs import dynamic_dims, named_sizes, read_input
@@ -46,7 +47,7 @@ def _prepare(arguments: argparse.Namespace) -> list[str]:
     return passes
 
 
-def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[api.Exported, list[torch.Tensor]]:
+def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, list[torch.Tensor]]:
     """The program, and a tensor for each input that was given."""
     options = {
         "passes": _prepare(arguments),
@@ -63,19 +64,19 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[api.Exported,
     elif arguments.program.lower().endswith(".mlir") or arguments.program == "-":
         if options["keep_whole"]:
             raise BridgeError("IR has no ATen ops or modules left to keep whole", fix="export the Python program")
-        program = api.parse(read_text(arguments.program), file=arguments.program, **options)
+        program = sources.parse(read_text(arguments.program), file=arguments.program, **options)
     elif arguments.program.lower().endswith(".pt2"):
         program = read_archive(arguments.program)
     else:
         program = find_program(arguments.program)
     if isinstance(program, torch.export.ExportedProgram):
-        examples, program = program.example_inputs, api.export(program, **options)
+        examples, program = program.example_inputs, sources.export(program, **options)
         if examples is not None and not arguments.inputs:
             return program, [leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)]
-    if not isinstance(program, api.Exported):
+    if not isinstance(program, Exported):
         inputs = [read(text) for text in arguments.inputs]
         dynamic = [dynamic_dims(text) for text in arguments.inputs]
-        return api.export(program, inputs, dynamic_shapes=dynamic, **options), inputs
+        return sources.export(program, inputs, dynamic_shapes=dynamic, **options), inputs
     wanted = program.parameters[: len(program.convention.tensors)]
     if len(arguments.inputs) != len(wanted) and (filled or arguments.inputs):
         listed = ", ".join(f"{p.name}: {describe(p.shape, p.dtype)}" for p in wanted) or "nothing"
@@ -95,7 +96,7 @@ def _write(text: str, path: str | None) -> None:
         write_atomically(path or "", text)
 
 
-def _bound(program: api.Exported, texts: list[str], inputs: list[torch.Tensor]) -> api.Exported:
+def _bound(program: Exported, texts: list[str], inputs: list[torch.Tensor]) -> Exported:
     if types := [text for text in texts if _TYPE.fullmatch(text)]:
         raise BridgeError(f"--bind needs values, but {types[0]} is a type", fix="give a value or a .npy file")
     return program.bind_tensors(inputs)

@@ -13,8 +13,8 @@ from torch import fx
 from bridge.adapters.dynamo import set_grad_enabled
 from bridge.adapters.torch import storage_key
 from bridge.api.compiled import CompiledFunction
-from bridge.api.exported import DynamicProgram, Program
 from bridge.api.options import Options
+from bridge.api.program import DynamicProgram, Program
 from bridge.autodiff.rules import gradient_of_opaque
 from bridge.backends.placement import registration
 from bridge.dynamo.aliases import Aliases

@@ -11,8 +11,9 @@ from typing import Any
 from torch import fx
 
 from bridge.adapters import dynamo
-from bridge.api.exported import Exported, Program
+from bridge.api.exported import Exported
 from bridge.api.options import Options, is_native
+from bridge.api.program import Program
 from bridge.backends.interface import find_backend
 from bridge.backends.modules import as_module
 from bridge.backends.placement import is_on_device, registration

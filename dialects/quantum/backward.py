@@ -11,7 +11,6 @@ from bridge import hlo
 from dialects.quantum.forward import (
     checked_wires,
     collapse_step,
-    real_overlap,
     weights_of,
     wires_or_all,
     with_copies,
@@ -19,9 +18,10 @@ from dialects.quantum.forward import (
 )
 from dialects.quantum.gates import GATES
 from dialects.quantum.lowering import Held, Site, rule
-from dialects.quantum.portable import conjugate_transpose, pauli_overlaps, pauli_sum_times
+from dialects.quantum.portable import conjugate_transpose
 from dialects.quantum.simulator import COTANGENT, Pauli, Tensor
 from dialects.quantum.steps import Step, Wire, steps_of
+from dialects.quantum.variance import Variance
 
 _IDENTITY = Pauli(0, 0, 0)
 
@@ -75,7 +75,8 @@ def _measure(site: Site, pair: Held, before: Tensor, bit: Tensor, wire: Wire, re
     before, bit = pair.per_copy(before, 1, pair.layout.dtype), pair.per_copy(bit, 0, torch.bool)
     value = (hlo.iota(before.shape, 1) >> (pair.layout.qubits - 1 - wire)) & 1
     kept = hlo.select(hlo.compare("EQ", value, hlo.unsqueeze(hlo.convert(bit, torch.int64), 1)), before, 0)
-    pair.steps.append(collapse_step(wire, bit, real_overlap(kept, kept), reset))
+    chance = hlo.reduce("add", hlo.convert(hlo.unary("real", hlo.conjugate(kept) * kept), torch.float64), [1])
+    pair.steps.append(collapse_step(wire, bit, chance, reset))
     pair.build().write(before)
     return pair
 
@@ -97,13 +98,13 @@ def _expval_z(site: Site, pair: Held, cotangent: Tensor, wires: Sequence[Wire]) 
 
 @rule("var_backward")
 def _var(site: Site, pair: Held, cotangent: Tensor, coefficients: Tensor, words: Sequence[str]) -> list[Any]:
-    """With E the mean, the gradient is 2 H (H - 2E)|state⟩, and a coefficient's 2 Re ⟨(H - E) state|P|state⟩."""
-    terms, weights = [Pauli.of(word) for word in words], weights_of(pair, coefficients, len(words))
-    state, scale = pair.build().read(), 2 * hlo.unsqueeze(pair.per_copy(cotangent, 0), 1)
-    applied = pauli_sum_times(state, terms, weights)
-    mean = hlo.convert(hlo.unsqueeze(real_overlap(state, applied), 1), state.dtype)
-    pair.build().write(pauli_sum_times(applied - 2 * mean * state, terms, scale * weights), COTANGENT)
-    return [pair, _like(scale * pauli_overlaps(applied - mean * state, state, terms), coefficients)]
+    variance, scale = (
+        Variance(words, weights_of(pair, coefficients, len(words))),
+        hlo.unsqueeze(pair.per_copy(cotangent, 0), 1),
+    )
+    values = pair.build().paulis(variance.terms)
+    pair.build().add_paulis(variance.terms, 2 * scale * variance.term_gradients(values))
+    return [pair, _like(scale * variance.weight_gradients(values), coefficients)]
 
 
 @rule("probs_backward")

@@ -1,4 +1,4 @@
-"""Run-time checks for lowerings that hand a circuit to someone else's simulator or device."""
+"""The checks on an op's arguments that a lowering leaves for run time."""
 
 from __future__ import annotations
 
@@ -13,20 +13,22 @@ from dialects.quantum.register import Layout
 from dialects.quantum.steps import Wire
 
 
-def check_wires(layout: Layout, wires: Sequence[Wire]) -> None:
-    """The verifier has checked those that are constants."""
-    for wire in wires:
-        if not isinstance(wire, int):
-            ext.check((wire >= 0) & (wire < layout.qubits), validation.out_of_range(layout.qubits), value=wire)
+def check_wires(layout: Layout, wires: Sequence[Wire]) -> list[hlo.Tensor]:
+    """Returns whether each check held. The verifier has checked the wires that are constants."""
+    beyond = validation.out_of_range(layout.qubits)
+    tests = [((wire >= 0) & (wire < layout.qubits), beyond, wire) for wire in wires if not isinstance(wire, int)]
     for a, b in itertools.combinations(wires, 2):
         if not (isinstance(a, int) and isinstance(b, int)):
-            first = hlo.as_tensor(a, torch.int64)
-            ext.check(hlo.compare("NE", first, b), validation.REPEATED, value=first)
+            tests.append((hlo.compare("NE", a, b), validation.REPEATED, hlo.as_tensor(a, torch.int64)))
+    for holds, message, value in tests:
+        ext.check(holds, message, value=value)
+    return [holds for holds, _, _ in tests]
 
 
 def check_isometry(layout: Layout, matrix: hlo.Tensor, message: str) -> None:
-    exact = hlo.convert(matrix, torch.complex128)
-    product = hlo.dot(hlo.conjugate(exact), exact, ([0], [0]), ([], []))
-    identity = hlo.convert(hlo.compare("EQ", hlo.iota(product.shape, 0), hlo.iota(product.shape, 1)), product.dtype)
-    slack = validation.tolerance(layout.dtype, matrix.dtype)
-    ext.check(hlo.unary("abs", product - identity) <= slack, message, error=ValueError)
+    """The columns must be orthonormal, in each matrix of a batch."""
+    exact, rows = hlo.convert(matrix, torch.complex128), matrix.ndim - 2
+    product = hlo.dot(hlo.conjugate(exact), exact, ([rows], [rows]), (range(rows), range(rows)))
+    is_diagonal = hlo.compare("EQ", hlo.iota(product.shape, rows), hlo.iota(product.shape, rows + 1))
+    error = hlo.unary("abs", product - hlo.convert(is_diagonal, product.dtype))
+    ext.check(error <= validation.tolerance(layout.dtype, matrix.dtype), message, error=ValueError)

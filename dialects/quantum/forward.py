@@ -9,11 +9,13 @@ import torch
 
 from bridge import ext, hlo
 from dialects.quantum import validation
+from dialects.quantum.checks import check_isometry
 from dialects.quantum.gates import GATES
 from dialects.quantum.lowering import Held, Site, rule
-from dialects.quantum.portable import conjugate_transpose, pauli_sum_times
+from dialects.quantum.portable import conjugate_transpose
 from dialects.quantum.simulator import Pauli, Tensor
 from dialects.quantum.steps import Step, Wire, steps_of
+from dialects.quantum.variance import Variance
 
 
 @rule("alloc")
@@ -49,17 +51,9 @@ def with_copies(matrix: Tensor) -> Tensor:
     return matrix if matrix.ndim == 3 else hlo.unsqueeze(matrix, 0)
 
 
-def _require_isometry(q: Held, matrix: Tensor, message: str) -> None:
-    exact = hlo.convert(with_copies(matrix), torch.complex128)
-    product = hlo.dot(hlo.conjugate(exact), exact, ([1], [1]), ([0], [0]))
-    identity = hlo.convert(hlo.compare("EQ", hlo.iota(product.shape, 1), hlo.iota(product.shape, 2)), product.dtype)
-    slack = validation.tolerance(q.layout.dtype, matrix.dtype)
-    ext.check(hlo.unary("abs", product - identity) <= slack, message, error=ValueError)
-
-
 @rule("unitary")
 def _unitary(site: Site, q: Held, matrix: Tensor, adjoint: bool, **places: Any) -> Held:
-    _require_isometry(q, matrix, validation.NOT_UNITARY)
+    check_isometry(q.layout, matrix, validation.NOT_UNITARY)
     places, matrix = checked_wires(q, places), conjugate_transpose(matrix) if adjoint else matrix
     if len(places["wires"]) == 1:
         q.steps.append(Step(places["wires"][0], tuple(places["controls"]), None, matrix))
@@ -74,7 +68,7 @@ def _unitary(site: Site, q: Held, matrix: Tensor, adjoint: bool, **places: Any) 
 @rule("prepare")
 def _prepare(site: Site, q: Held, amplitudes: Tensor, wires: Sequence[Wire]) -> Held:
     column, wires = hlo.unsqueeze(amplitudes, amplitudes.ndim), q.checked(wires)
-    _require_isometry(q, column, validation.NOT_NORMALISED)
+    check_isometry(q.layout, column, validation.NOT_NORMALISED)
     others = hlo.reduce("add", hlo.narrow(q.settled().probabilities(wires), 1, 1, 2 ** len(wires) - 1), [1])
     ext.check(others <= validation.least_probability(q.layout), validation.NOT_ZERO, error=ValueError)
     q.settled().apply_isometry(with_copies(column), wires, [])
@@ -128,16 +122,10 @@ def _expval_z(site: Site, q: Held, wires: Sequence[Wire], shots: int | None) -> 
     return 1 - 2 * hlo.reduce("add", hlo.convert(_sample(site, q, shots, wires), torch.float64), [1]) / shots
 
 
-def real_overlap(a: Tensor, b: Tensor) -> Tensor:
-    return hlo.reduce("add", hlo.convert(hlo.unary("real", hlo.conjugate(a) * b), torch.float64), [1])
-
-
 @rule("var")
 def _var(site: Site, q: Held, coefficients: Tensor | None, words: Sequence[str]) -> Tensor:
-    state = q.settled().read()
-    applied = pauli_sum_times(state, [Pauli.of(word) for word in words], weights_of(q, coefficients, len(words)))
-    mean = real_overlap(state, applied)
-    return real_overlap(applied, applied) - mean * mean
+    variance = Variance(words, weights_of(q, coefficients, len(words)))
+    return variance.of(q.settled().paulis(variance.terms))
 
 
 def wires_or_all(q: Held, wires: Sequence[Wire] | None) -> list[Wire]:

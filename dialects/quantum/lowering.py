@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
-from dialects.quantum import validation
+from dialects.quantum.checks import check_wires
 from dialects.quantum.register import MOST_SIMULATED, PAIR, REGISTER, Layout
 from dialects.quantum.simulator import Simulator
 from dialects.quantum.steps import Step, Wire
@@ -72,16 +73,8 @@ class Held:
         """Check the wires that are known only at run time. The call goes on after a failure, so make them safe."""
         if all(isinstance(wire, int) for wire in wires):
             return list(wires)
-        given, qubits = [hlo.as_tensor(wire, torch.int64) for wire in wires], self.layout.qubits
-        tests = [((w >= 0) & (w < qubits), validation.out_of_range(qubits), w) for w in wires if not isinstance(w, int)]
-        for a, b in itertools.combinations(range(len(wires)), 2):
-            if not (isinstance(wires[a], int) and isinstance(wires[b], int)):
-                tests.append((hlo.compare("NE", given[a], given[b]), validation.REPEATED, given[a]))
-        fine = hlo.constant(True)
-        for holds, message, value in tests:
-            ext.check(holds, message, value=value)
-            fine &= holds
-        return [hlo.select(fine, wire, place) for place, wire in enumerate(given)]
+        fine = functools.reduce(operator.and_, check_wires(self.layout, wires))
+        return [hlo.select(fine, hlo.as_tensor(wire, torch.int64), place) for place, wire in enumerate(wires)]
 
     def per_copy(self, x: hlo.Tensor, rank: int, dtype: torch.dtype = torch.float64) -> hlo.Tensor:
         """A tensor of `rank` dimensions, perhaps behind the batch size, with the number of copies in front."""

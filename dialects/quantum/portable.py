@@ -48,7 +48,7 @@ def _term_table(terms: Sequence[Pauli]) -> Tensor:
     return integer_table([(term.flips, term.signs, term.ys) for term in terms], 3)
 
 
-def pauli_sum_times(state: Tensor, terms: Sequence[Pauli], weights: Tensor, start: Tensor | None = None) -> Tensor:
+def _pauli_sum_times(state: Tensor, terms: Sequence[Pauli], weights: Tensor, start: Tensor) -> Tensor:
     """`start` + Σ weight P |state⟩, on amplitudes of shape (copies, 2^qubits)."""
     table, qubits = _term_table(terms), state.type.shape[-1].bit_length() - 1
 
@@ -56,10 +56,10 @@ def pauli_sum_times(state: Tensor, terms: Sequence[Pauli], weights: Tensor, star
         weight = hlo.convert(hlo.narrow(weights, 1, k, 1), state.dtype)
         return [total + weight * _pauli_times(state, hlo.pick(table, 0, k), qubits)]
 
-    return _repeat(len(terms), add_term, hlo.full(state.shape, 0, state.dtype) if start is None else start)[0]
+    return _repeat(len(terms), add_term, start)[0]
 
 
-def pauli_overlaps(bra: Tensor, ket: Tensor, terms: Sequence[Pauli]) -> Tensor:
+def _pauli_overlaps(bra: Tensor, ket: Tensor, terms: Sequence[Pauli]) -> Tensor:
     """Re ⟨bra|P|ket⟩ for each term."""
     table, qubits = _term_table(terms), ket.type.shape[-1].bit_length() - 1
 
@@ -186,7 +186,7 @@ class PortableSimulator(Simulator):
         return hlo.dot(hlo.pick(after, 0, COTANGENT), hlo.conjugate(hlo.pick(before, 0, STATE)), ([2], [2]), ([0], [0]))
 
     def paulis(self, terms: Sequence[Pauli], half: int = STATE) -> Tensor:
-        return pauli_overlaps(self.read(half), self.read(), terms)
+        return _pauli_overlaps(self.read(half), self.read(), terms)
 
     def probabilities(self, wires: Sequence[Wire]) -> Tensor:
         groups = self._grouped(self.read(), wires)
@@ -202,7 +202,7 @@ class PortableSimulator(Simulator):
         self._set(half, amplitudes if half == STATE else amplitudes + self.read(half))
 
     def add_paulis(self, terms: Sequence[Pauli], weights: Tensor) -> None:
-        self._set(COTANGENT, pauli_sum_times(self.read(), terms, weights, self.read(COTANGENT)))
+        self._set(COTANGENT, _pauli_sum_times(self.read(), terms, weights, self.read(COTANGENT)))
 
     def add_diagonal(self, wires: Sequence[Wire], weights: Tensor) -> None:
         outcomes = self._places(wires)[0] >> (self.layout.qubits - len(wires))

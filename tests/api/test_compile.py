@@ -1,7 +1,6 @@
 import torch
 
 import bridge
-
 from tests.helpers import assert_matches_eager, filecheck
 
 

@@ -44,8 +44,8 @@ def prepare(workload: Workload) -> Call | None:
         state.set_zero_state()
         circuit.update_quantum_state(state)
         value = observable.get_expectation_value(state)
-        return (
-            [value, np.linalg.norm(np.bincount(owners, circuit.backprop(observable)))] if workload.gradient else [value]
-        )
+        if not workload.gradient:
+            return [value]
+        return [value, float(np.linalg.norm(np.bincount(np.array(owners), circuit.backprop(observable))))]
 
     return call

@@ -57,8 +57,8 @@ def random_gates(rng, q, theta, wires, count):
 
 
 def readouts(rng, q, qubits):
-    wires = rng.sample(range(qubits), min(qubits, 2))
-    return qu.state(q), qu.probs(q, wires), qu.expval(q, random_observable(rng, qubits)), qu.expval_z(q)
+    wires, observable = rng.sample(range(qubits), min(qubits, 2)), random_observable(rng, qubits)
+    return qu.state(q), qu.probs(q, wires), qu.expval(q, observable), qu.var(q, observable), qu.expval_z(q)
 
 
 def random_circuit(seed, qubits, count, **register):

@@ -109,7 +109,12 @@ def test_memory_stays_within_five_states_at_any_depth(is_looped):
             q = qu.alloc(qubits)
             for i in range(0 if is_looped else layers):
                 q = layer(i, q)
-            return qu.expval(bridge.for_loop(layers, layer, q) if is_looped else q, "Z" * qubits)
+            q = bridge.for_loop(layers, layer, q) if is_looped else q
+            return (
+                qu.expval(q, "Z" * qubits),
+                qu.var(q, [("X" * qubits, 1.0), ("Y" * qubits, 2.0)]),
+                qu.probs(q, [0, 5]),
+            )
 
         derivative = bridge.export(circuit, (angles(),)).differentiate()
         saved = len(re.findall(rf"tensor<{2**qubits}x", derivative.backward.mlir().partition("->")[0]))

@@ -1,0 +1,91 @@
+"""Making an `Exported` from a Python program, or from the text of its IR."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bridge.api import weights as weight_files
+from bridge.api.exported import Exported
+from bridge.api.options import Options
+from bridge.backends.placement import capturing_on_host
+from bridge.capture.convention import Convention, Template
+from bridge.capture.environment import Environment
+from bridge.capture.exporting import Captured, adopt_exported, capture
+from bridge.capture.outlining import unmatched
+from bridge.errors import BridgeError, BridgeWarning, user_line
+from bridge.ir.context import mlir_context, source_line
+from bridge.ir.passes import run_passes
+from bridge.ir.walk import main_function, walk
+from bridge.lowering import signature
+from bridge.lowering.sizes import require_known_shapes
+from bridge.ops.linearity import check_consumption
+from bridge.ops.parsing import parse_module
+from bridge.runtime.executable import parameters_of
+
+
+def of_users_program(captured: Captured, options: Options, target: str | None = None) -> Exported:
+    """`Exported.of`, with the complaints that should come at once."""
+    if missing := unmatched(captured.graph, options.keep_whole):
+        names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
+        message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
+        warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
+    if captured.sizes:
+        require_known_shapes(captured.graph)
+    return Exported.of(captured, options, target)
+
+
+def export(
+    f: Callable[..., Any] | torch.export.ExportedProgram,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Exported:
+    """Capture a function, a module or an `ExportedProgram` and lower it, without running it."""
+    chosen = Options.of(options)
+    if not isinstance(args, tuple | list):
+        raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
+    with mlir_context():
+        if isinstance(f, torch.export.ExportedProgram):
+            if chosen.dynamic_shapes is not None:
+                raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
+            return of_users_program(adopt_exported(f), chosen)
+        require_callable(f)
+        environment = Environment(f)
+        with capturing_on_host(environment.tensors.values()):
+            captured = capture(f, args, kwargs or {}, environment, dynamic_shapes=chosen.dynamic_shapes)
+        return of_users_program(captured, chosen)
+
+
+def require_callable(f: object) -> None:
+    if not callable(f) or isinstance(f, type):
+        raise BridgeError(f"{f!r} is not a program", fix="pass a function, an nn.Module instance or an ExportedProgram")
+
+
+def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
+    """A program from the text of its `hybrid`, `optimized` or `stablehlo` stage.
+
+    Weights come from the file that the text names, in the folder of `file`. If it names none, they are arguments.
+    """
+    with mlir_context():
+        module = parse_module(text, file)
+        for op in walk(module):
+            if op.name == "stablehlo.custom_call":
+                # Nothing could verify the buffers that it hands to native code.
+                cause = "IR with a custom call cannot be run from text"
+                raise BridgeError(cause, fix="use the hybrid or optimized stage").at(source_line(op.location))
+        main = main_function(module)
+        signature.verify(main)
+        run_passes(module, [check_consumption])
+        count = sum(not roles.keys() & {signature.WRITES, signature.STATUS} for roles in signature.roles(main)[1])
+        hole = torch.empty(0)
+        results = Template.split(hole if count == 1 else (hole,) * count)[1]
+        weights = weight_files.read_weights(module, Path(file).parent)
+        names = [p.name for p in parameters_of(module) if not (weights and p.is_weight)]
+        exported = Exported(module, Convention.positional(names, results), Options.of(options))
+        exported.weights = weights
+        return exported
