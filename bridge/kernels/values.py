@@ -250,6 +250,11 @@ class Pointer:
         stored = _as_value(value, self.dtype, None)
         emit("llvm.store", None, stored.ir, (self + offset).ir, alignment=_i64(self.dtype.itemsize))
 
+    def prefetch(self) -> None:
+        """Start fetching this cache line into the L2 cache. The address need not be valid."""
+        read, level_two, data = (ir.IntegerAttr.get(element_type(torch.int32), number) for number in (0, 2, 1))
+        emit("llvm.intr.prefetch", None, self.ir, rw=read, hint=level_two, cache=data)
+
 
 class Buffer(Pointer):
     """A row-major tensor, indexed as if flat. A complex element is two real ones, and a bool is an int8."""

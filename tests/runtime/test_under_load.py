@@ -36,6 +36,8 @@ from dialects import quantum as qu
 def announce(x: torch.Tensor) -> None:
     print("running", flush=True)
 
+announce.register_fake(lambda x: None)
+
 def program(x):
     announce(x)
     return qu.expval(bridge.while_loop(lambda q: x > 0, lambda q: qu.x(q, 0), qu.alloc(1)), "Z")

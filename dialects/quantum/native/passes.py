@@ -14,7 +14,15 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native.state import ENTRY_WORDS, MOST_QUEUED, Amplitudes, Machine, State, parity, summed_in_shares
+from dialects.quantum.native.state import (
+    ENTRY_WORDS,
+    MOST_QUEUED,
+    Amplitudes,
+    Machine,
+    State,
+    parity,
+    summed_in_shares,
+)
 from dialects.quantum.native.sweeps import sweep_gate
 from dialects.quantum.schedule import ENTRIES
 
@@ -24,6 +32,7 @@ _LOCAL_WORDS = (
     layout.MATRIX
 )  # A planned gate mirrors the first words of its entry, with its place in the queue as SLOT.
 _MOST_SKIPPED = 40
+_CACHE_LINE = 64
 
 
 def _tile_bits(machine: Machine) -> int:
@@ -90,18 +99,37 @@ def _sweep_tiles(
     with k.repeat_while(lambda: left != 0):
         base.set(base + (base & -(left & -left)))
         left.set(left & (left - 1))
+    # The next tile is scattered, so the processor would not fetch its cache lines by itself.
+    starts = range(0, 2 * machine.tuning.vector_bytes, _CACHE_LINE)
+    lines = size * len(starts) * machine.halves
+    ahead = k.allocate(lines + size, torch.int64)
+    with k.loop(lines, lines + size) as j:
+        ahead[j] = header.address
     with k.loop(start, stop):
+        following = ((base | pivots) + 1) & ~pivots
+        with k.loop(size) as j:
+            for place, (half, line) in enumerate(itertools.product(state.halves, starts)):
+                ahead[j * (lines // size) + place] = half.vector(following ^ offsets[j]).address + line
         for number, half in enumerate(state.halves):
             with k.loop(size) as j:
                 tile.store(j + number * size, half.load(base ^ offsets[j]))
         with k.loop(planned) as position:
             local = plan + position * _LOCAL_WORDS
             entry = state.queue + local[layout.SLOT] * ENTRY_WORDS
-            sweep_gate(machine, entry, local, tile.start, size, base, sums + position * ENTRIES)
+            sweep_gate(
+                machine,
+                entry,
+                local,
+                tile.start,
+                size,
+                base,
+                ahead + k.minimum(position * (size // 2), lines),
+                sums + position * ENTRIES,
+            )
         for number, half in enumerate(state.halves):
             with k.loop(size) as j:
                 half.store(base ^ offsets[j], tile.load(j + number * size))
-        base.set(((base | pivots) + 1) & ~pivots)
+        base.set(following)
 
 
 def _plan(state: State, basis: _Basis, pending: Pointer, count: k.Variable, plan: Pointer) -> Value:
@@ -164,13 +192,22 @@ def flush(machine: Machine, header: Pointer, sums: Pointer) -> None:
     """Apply the queued gates. For a pair, each one's sums go to its slot in `sums`."""
     state = State(machine, header)
     with k.when(~state.is_tiled):
-        local = k.allocate(_LOCAL_WORDS, torch.int64)
+        local, nothing = k.allocate(_LOCAL_WORDS, torch.int64), k.allocate(machine.tile_vectors, torch.int64)
+        with k.loop(state.vectors) as j:
+            nothing[j] = header.address
         with k.loop(header[layout.QUEUED]) as number:
             entry = state.queue + number * ENTRY_WORDS
             for word in (*_FLIPS, *_SIGNS):
                 local[word] = entry[word] >> machine.lane_bits
             sweep_gate(
-                machine, entry, local, state.halves[0].start, state.vectors, 0, sums + entry[layout.SLOT] * ENTRIES
+                machine,
+                entry,
+                local,
+                state.halves[0].start,
+                state.vectors,
+                0,
+                nothing,
+                sums + entry[layout.SLOT] * ENTRIES,
             )
     with k.otherwise():
         pending, count = k.allocate(MOST_QUEUED, torch.int64), k.variable(header[layout.QUEUED])

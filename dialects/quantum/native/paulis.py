@@ -188,8 +188,7 @@ def _weigh_sides(start: Value, stop: Value, sums: Pointer, machine: Machine, hea
     with k.loop(start, stop, _BLOCKS_BETWEEN_TOTALS) as first:
         totals = k.variable(zero), k.variable(zero)
         with k.loop(first, k.minimum(stop, first + _BLOCKS_BETWEEN_TOTALS)) as index:
-            value = amplitudes.load(index)
-            weight = value.re * value.re + value.im * value.im
+            weight = amplitudes.load(index).norm()
             is_one = k.lane_mask(odd ^ -parity((index << machine.lane_bits | ONE) & sign), machine.lanes)
             totals[0].set(totals[0] + k.select(is_one, zero, weight))
             totals[1].set(totals[1] + k.select(is_one, weight, zero))

@@ -158,8 +158,8 @@ def apply_on_two_wires(machine: Machine, frame: Frame) -> None:
             state.header[layout.LATEST + wires[place]] = -1
         entry[layout.SLOT] = 0
         matrix = frame.operand(2, torch.int64) + copy % frame.operand_shape(2)[0] * 4 * ENTRIES
-        with k.loop(4 * ENTRIES) as j:
-            entry[layout.MATRIX + j] = matrix[j]
+        with k.loop(4 * ENTRIES) as word:
+            entry[layout.MATRIX + word] = matrix[word]
 
     for_each_copy(machine, frame, one_copy)
 

@@ -41,7 +41,7 @@ class Tuning:
     vector_bytes: int
     tile: int = 128 << 10
     """What stays in the L2 cache while many gates are applied to it. More than this is shared between threads."""
-    run: int = 512
+    run: int = 256
     """The least that a tile takes from one place in memory."""
 
 
@@ -93,6 +93,9 @@ class Complex:
     def plus_conjugated(self, a: Complex, b: Complex) -> Complex:
         """self + a conj(b)."""
         return Complex(self.re + a.re * b.re + a.im * b.im, self.im + a.im * b.re - a.re * b.im)
+
+    def norm(self) -> Value:
+        return self.re * self.re + self.im * self.im
 
     def conjugate(self) -> Complex:
         return Complex(self.re, -self.im)

@@ -39,7 +39,8 @@ def _narrow(steps: Pointer, sign: Value, wanted: Value) -> None:
 class _Vectors:
     """An affine subspace of a tile: a basis, after its size (-1 if the subspace is empty) and one member."""
 
-    def __init__(self, count: Value) -> None:
+    def __init__(self, count: Value, ahead: Pointer) -> None:
+        self.ahead = ahead
         self.steps = k.allocate(_SPARE + 2, torch.int64) + 2
         self.steps[-1], self.steps[-2] = k.trailing_zeros(count), 0
         with k.loop(self.steps[-1] + 1) as j:
@@ -55,6 +56,7 @@ class _Vectors:
     def each(self) -> Iterator[Value]:
         index = k.variable(self.steps[-2])
         with k.loop(1, (1 << (self.steps[-1] + 1) >> 1) + 1) as number:
+            Pointer.at(self.ahead[number - 1], torch.int8).prefetch()
             yield index.get()
             index.set(index ^ self.steps[k.trailing_zeros(number)])
 
@@ -63,9 +65,9 @@ class _Sweep:
     """`entry` is the gate as queued. `local` has its masks for the tile's vectors, and `base` is the tile's first."""
 
     def __init__(
-        self, machine: Machine, entry: Pointer, local: Pointer, tile: Pointer, count: Value, base: Value
+        self, machine: Machine, entry: Pointer, local: Pointer, tile: Pointer, count: Value, base: Value, ahead: Pointer
     ) -> None:
-        self.machine, self.entry, self.local, self.vectors = machine, entry, local, _Vectors(count)
+        self.machine, self.entry, self.local, self.vectors = machine, entry, local, _Vectors(count, ahead)
         first = Amplitudes(machine, tile)
         self.halves = [Amplitudes(machine, first.vector(count * half)) for half in range(machine.halves)]
         self.flip, self.lane_flip = local[layout.FLIP], entry[layout.FLIP]
@@ -152,7 +154,8 @@ def _between_vectors(sweep: _Sweep, crosses_lanes: bool) -> None:
         for position in range(len(sweep.sums)):
             sweep.add(position, loaded[1][position // 2], loaded[0][position % 2], active)
         for half, (x, y) in zip(sweep.halves, loaded, strict=True):
-            a, b = by_value(_under(active, (m00 * x).plus(m01, y), x), _under(active, (m10 * x).plus(m11, y), y))
+            zero, one = (m00 * x).plus(m01, y), (m10 * x).plus(m11, y)
+            a, b = by_value(_under(active, zero, x), _under(active, one, y))
             half.store(first, a)
             half.store(second, lined_up(b))
 
@@ -165,8 +168,8 @@ def _one_wire(sweep: _Sweep) -> None:
         with k.when(~sweep.in_lanes(word)):
             sweep.keep_where(word, 1)
     flip = sweep.entry[layout.FLIP]
+    first = Complex.at((sweep.entry + layout.MATRIX).view(torch.float64), 0)
     if not sweep.sums:
-        first = Complex.at((sweep.entry + layout.MATRIX).view(torch.float64), 0)
         with k.when((flip == 0) & (first.re == 1) & (first.im == 0) & ~sweep.in_lanes(layout.SIGN)):
             sweep.keep_where(layout.SIGN, 1)  # A phase leaves the zeros alone.
     is_plain = ~(sweep.in_lanes(layout.FLIP) | sweep.in_lanes(layout.SIGN) | is_masked)
@@ -216,9 +219,17 @@ def _two_wires(sweep: _Sweep) -> None:
 
 @k.function
 def sweep_gate(
-    machine: Machine, entry: Pointer, local: Pointer, tile: Pointer, count: Value, base: Value, sums: Pointer
+    machine: Machine,
+    entry: Pointer,
+    local: Pointer,
+    tile: Pointer,
+    count: Value,
+    base: Value,
+    ahead: Pointer,
+    sums: Pointer,
 ) -> None:
-    sweep = _Sweep(machine, entry, local, tile, count, base)
+    """`ahead` has `count` addresses, to fetch one with each step, while the arithmetic hides the wait."""
+    sweep = _Sweep(machine, entry, local, tile, count, base, ahead)
     with k.when(entry[layout.SECOND_FLIP] == 0):
         _one_wire(sweep)
     if not sweep.sums:

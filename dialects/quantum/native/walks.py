@@ -127,7 +127,7 @@ def probabilities(machine: Machine, frame: Frame) -> None:
         with walk.over(start << shift, stop << shift) as (number, index):
             value = state.halves[0].get(index).to(torch.float64)
             is_first = number & ((1 << shift) - 1) == 0
-            total.set(k.select(is_first, 0.0, total) + (value.re * value.re + value.im * value.im))
+            total.set(k.select(is_first, 0.0, total) + value.norm())
             weights[number >> shift] = total
 
     _walking(visit, machine, frame, in_pieces=True)
