@@ -138,7 +138,10 @@ def is_transforming() -> bool:
 
 
 def is_tracing() -> bool:
-    return get_proxy_mode() is not None
+    """Whether this thread is. torch.export keeps its mode where every thread sees it, but switches it on in its own."""
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return True
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch) and bool(get_proxy_mode())
 
 
 @contextlib.contextmanager

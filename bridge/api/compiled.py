@@ -183,6 +183,8 @@ class CompiledModule(torch.nn.Module):
 
     __wrapped__: torch.nn.Module
     _compiled: CompiledFunction
+    # While one thread captures, FX replaces `Module.__call__` for all threads.
+    __call__ = torch.nn.Module.__call__
 
     def __init__(self, module: torch.nn.Module, target: str, options: Options) -> None:
         super().__init__()

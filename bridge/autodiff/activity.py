@@ -70,6 +70,8 @@ def _roles_of_call(node: fx.Node, roles: Roles) -> list[Role]:
     else:  # Only clones and aliases apply to opaque values.
         kinds = {0: sources[0].opaque} if sources and sources[0].opaque else {}
     fakes = pytree.tree_leaves(example(node))
+    if node.meta.get("autograd_function"):  # Its own backward may give a gradient where its ops would give none.
+        return [Role(any(role.is_active for role in sources)) for _ in fakes]
     return [Role(is_active and is_differentiable(fake), kinds.get(position)) for position, fake in enumerate(fakes)]
 
 

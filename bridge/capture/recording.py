@@ -137,6 +137,9 @@ class _Locating(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        if func is torch.Tensor.register_hook:
+            cause = "a compiled backward program cannot run a tensor's hook"
+            raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
         meta, where = torch.fx.traceback.get_current_meta(), user_line()
         outer = meta.get("stack_trace")
         if where:

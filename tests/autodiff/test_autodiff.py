@@ -214,3 +214,20 @@ def test_a_mutated_input_keeps_its_history():
     inputs = randn(3), randn(3)
     expected = with_gradients(lambda x, w: ((x * w).sin().sum(), (x * w).sin()), *inputs)
     assert_close(with_gradients(caller(bridge.compile(scale)), *inputs), expected)
+
+
+class Step(StraightThrough):
+    @staticmethod
+    def forward(ctx, x):
+        return (x > 0).float()
+
+
+def test_an_autograd_function_is_refused_even_if_its_own_ops_have_no_gradient():
+    with pytest.raises(BridgeError, match="backward method of Step"):
+        bridge.compile(lambda x: Step.apply(x) * x)(torch.ones(2, requires_grad=True)).sum().backward()
+
+
+def test_a_hook_inside_the_program_is_refused():
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(BridgeError, match="hook"):
+        bridge.compile(lambda x: ((y := layer(x)).register_hook(torch.neg), y)[1])(torch.ones(2))

@@ -28,6 +28,14 @@ def test_eight_threads_call_one_program():
         assert max(pool.map(work, range(80))) < 1e-12
 
 
+def test_threads_that_call_a_module_while_another_captures_it():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
+    inputs = [torch.randn(1 + number // 40, 3) for number in range(160)]
+    compiled, expected = bridge.compile(model), [model(x) for x in inputs]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        torch.testing.assert_close(list(pool.map(compiled, inputs)), expected)
+
+
 ENDLESS = """
 import torch, bridge
 from dialects import quantum as qu

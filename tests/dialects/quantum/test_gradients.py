@@ -11,7 +11,6 @@ from tests.dialects.quantum.circuits import (
     angles,
     assert_all_agree,
     assert_close,
-    random_circuit,
     random_unitary,
     spread,
     with_gradients,
@@ -168,13 +167,16 @@ def test_parameter_shift_refuses_what_it_cannot_do(circuit):
 
 
 def test_the_backward_program_parses_back_and_runs():
-    circuit, theta = random_circuit(0, 3, 6), angles()
-    derivative = bridge.export(lambda theta: circuit(theta)[2], (theta,)).differentiate()
+    def circuit(theta):
+        return qu.expval(qu.rzz(spread(qu.alloc(3), theta, 3), theta[4], 0, 2), "XYI")
+
+    theta = angles()
+    derivative = bridge.export(circuit, (theta,)).differentiate()
     forward, backward = (bridge.parse(part.mlir()).compile() for part in (derivative.forward, derivative.backward))
     _, state = forward(theta)
     leaf = theta.clone().requires_grad_()
     assert_close(
-        backward(theta, state, torch.ones((), dtype=torch.float64)), torch.autograd.grad(circuit(leaf)[2], leaf)[0]
+        backward(theta, state, torch.ones((), dtype=torch.float64)), torch.autograd.grad(circuit(leaf), leaf)[0]
     )
 
 
