@@ -57,7 +57,7 @@ bench: .venv/installed $(PEERS)
 	$(BIN)/python -m scripts.bench
 
 sweep: .venv/installed $(PEERS)
-	$(BIN)/python -m scripts.bench --sweep 4 8 12 14 16 20 22 --peers Catalyst "PennyLane lightning" Qulacs
+	$(BIN)/python -m scripts.bench --sweep 4 8 14 18 --peers Catalyst "PennyLane lightning" Qulacs
 
 scaling: .venv/installed
 	$(BIN)/python -m scripts.scaling
