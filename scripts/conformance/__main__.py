@@ -31,7 +31,11 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m scripts.conformance", description="Compare with eager PyTorch.")
     parser.add_argument("names", nargs="*", default=["*"], help="entries to run, such as add or 'linalg.*'")
     parser.add_argument(
-        "--dtypes", nargs="+", default=_DTYPES, metavar="DTYPE[:N]", help="with :N, at most N samples of each entry"
+        "--dtypes",
+        nargs="+",
+        default=_DTYPES,
+        metavar="DTYPE[.grad][:N]",
+        help="with .grad, compare gradients; with :N, at most N samples of each entry",
     )
     parser.add_argument("--log", type=Path, help="append each outcome to this file, and skip those that it holds")
     parser.add_argument("--retry", action="store_true", help="run the log's entries again unless they matched")
@@ -73,7 +77,7 @@ def main() -> int:
         (name, dtype, int(most) if most else None)
         for dtype, _, most in (text.partition(":") for text in arguments.dtypes)
         for name in names
-        if supports(name, getattr(torch, dtype))
+        if supports(name, dtype)
     ]
     if not jobs:
         sys.exit(f"no entry is named {' or '.join(arguments.names)}")

@@ -33,18 +33,29 @@ def _chosen(sample: Sample, values: torch.Tensor, indices: torch.Tensor) -> Resu
     return [part.sort(dim).values if is_unordered else part for part in (values, picked)]
 
 
+def _spectrum(values: torch.Tensor) -> torch.Tensor:
+    return torch.stack([part.sort().values for part in (values.real, values.imag, values.abs())])
+
+
+def _eigenpairs(sample: Sample, values: torch.Tensor, vectors: torch.Tensor) -> Results:
+    rebuilt = torch.linalg.solve(vectors.cdouble(), vectors.cdouble() * values.unsqueeze(-2), left=False)
+    return [_spectrum(values), rebuilt.to(values.dtype), torch.linalg.vector_norm(vectors, dim=-2)]
+
+
 _INVARIANTS: dict[str, Callable[..., Results]] = {
     "svd": _singular,
     "linalg.svd": _singular,
     "linalg.eigh": lambda sample, w, v: [w, (v * w.unsqueeze(-2)) @ v.mH, _gram(v)],
+    "linalg.eig": _eigenpairs,
+    "linalg.eigvals": lambda sample, values: [_spectrum(values)],
     "topk": _chosen,
     "kthvalue": _chosen,
     "mode": _chosen,
     "sort": _chosen,
     "argsort": lambda sample, indices: _chosen(sample, indices, indices)[1:],
 }
-"""PyTorch leaves open the signs of singular vectors and eigenvectors, and which of several equal values an index
-names. For these entries, what the results determine is compared."""
+"""PyTorch leaves open the signs of singular vectors and eigenvectors, the order of `eig`'s values, and which of several
+equal values an index names. For these entries, what the results determine is compared."""
 
 
 def _own_tolerance(entry: Any, dtype: torch.dtype) -> dict[str, Any]:
@@ -79,14 +90,21 @@ def _kind(x: Any) -> Any:
     return (tuple(x.shape), x.dtype) if isinstance(x, torch.Tensor) else type(x)
 
 
+def determined(sample: Sample, results: Results) -> Results:
+    invariants = _INVARIANTS.get(sample.entry.name)
+    return invariants(sample, *results) if invariants else results
+
+
 def compare(sample: Sample, dtype: torch.dtype, ours: Results, theirs: Results, *, is_random: bool) -> tuple[str, str]:
     """The verdict (match, inexact or wrong) and the difference."""
     if list(map(_kind, ours)) != list(map(_kind, theirs)):
         return "wrong", f"gives {list(map(_kind, ours))}, not {list(map(_kind, theirs))}"
     if is_random or sample.entry.name in _UNINITIALIZED:
         return "match", ""
-    if invariants := _INVARIANTS.get(sample.entry.name):
-        ours, theirs = invariants(sample, *ours), invariants(sample, *theirs)
+    return compare_values(sample, dtype, determined(sample, ours), determined(sample, theirs))
+
+
+def compare_values(sample: Sample, dtype: torch.dtype, ours: Results, theirs: Results) -> tuple[str, str]:
     verdict, own = ("match", ""), _own_tolerance(sample.entry, dtype)
     for mine, reference in zip(ours, theirs, strict=True):
         if isinstance(reference, str | torch.dtype) and mine == reference:

@@ -8,19 +8,21 @@ import dataclasses
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 import bridge
-from scripts.conformance.comparison import compare
-from scripts.conformance.samples import Sample, samples_of
+from scripts.conformance.comparison import compare, compare_values, determined
+from scripts.conformance.samples import Sample, gradients, parse_kind, samples_of
 
 VERDICTS = ("crash", "wrong", "error", "refused", "inexact", "match", "unexportable")
 """From worst to best. An entry has the worst verdict of its samples. `error` is an exception that is no BridgeError;
 `unexportable` means that eager or torch.export itself fails, so that there is nothing to compare."""
 _SAMPLES_PER_PROGRAM = 12
+Finding = tuple[Sample, str, str, bool]
+"""A sample, its verdict, the details, and whether it draws random numbers."""
 
 
 @dataclasses.dataclass
@@ -73,9 +75,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _verdict(sample: Sample, dtype: torch.dtype, ours: Any, theirs: Any, is_random: bool) -> tuple[str, str]:
-    if not isinstance(ours, Exception):
-        return compare(sample, dtype, ours, theirs, is_random=is_random)
+def _failure(sample: Sample, ours: Exception) -> tuple[str, str]:
     if not _exports(sample):
         return "unexportable", ""
     if isinstance(ours, bridge.BridgeError):
@@ -83,23 +83,61 @@ def _verdict(sample: Sample, dtype: torch.dtype, ours: Any, theirs: Any, is_rand
     return "error", repr(ours)
 
 
-def judge(name: str, dtype_name: str, most: int | None = None) -> Outcome:
-    dtype, outcome = getattr(torch, dtype_name), Outcome(name, dtype_name, most, "unexportable")
-    counts: collections.Counter[str] = collections.Counter()
+def _of_values(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Finding]:
+    runnable = []
+    for sample in samples_of(name, dtype, most):
+        try:
+            runnable.append((sample, sample.run(sample.tensors()), sample.is_random()))
+        except Exception:
+            yield sample, "unexportable", "", False
+    for start in range(0, len(runnable), _SAMPLES_PER_PROGRAM):
+        batch = runnable[start : start + _SAMPLES_PER_PROGRAM]
+        for (sample, theirs, is_random), ours in zip(batch, _results([row[0] for row in batch]), strict=True):
+            if isinstance(ours, Exception):
+                yield sample, *_failure(sample, ours), is_random
+            else:
+                yield sample, *compare(sample, dtype, ours, theirs, is_random=is_random), is_random
+
+
+def _gradients(samples: Sequence[Sample], run: Callable[..., Any]) -> list[list[torch.Tensor]]:
+    with torch.enable_grad():
+        inputs = [sample.tensors() for sample in samples]
+        results = [determined(sample, own) for sample, own in zip(samples, run(inputs), strict=True)]
+        return gradients(inputs, results)
+
+
+def _our_gradients(samples: Sequence[Sample]) -> list[Any]:
+    try:
+        return _gradients(samples, bridge.compile(_Program(samples).run, target="xla"))
+    except Exception as error:
+        return [error] if len(samples) == 1 else [_our_gradients([sample])[0] for sample in samples]
+
+
+def _of_gradients(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Finding]:
+    runnable = []
+    for sample in samples_of(name, dtype, most, requires_grad=True):
+        try:
+            runnable.append((sample, _gradients([sample], _Program([sample]).run)[0], sample.is_random()))
+        except Exception:
+            yield sample, "unexportable", "", False
+    for start in range(0, len(runnable), _SAMPLES_PER_PROGRAM):
+        batch = runnable[start : start + _SAMPLES_PER_PROGRAM]
+        for (sample, theirs, is_random), ours in zip(batch, _our_gradients([row[0] for row in batch]), strict=True):
+            if isinstance(ours, Exception):
+                yield sample, *_failure(sample, ours), is_random
+            else:
+                yield sample, *(("match", "") if is_random else compare_values(sample, dtype, ours, theirs)), is_random
+
+
+def judge(name: str, kind: str, most: int | None = None) -> Outcome:
+    """`kind` is a dtype's name, or one such as `float64.grad` to compare the gradients in that dtype."""
+    outcome, counts = Outcome(name, kind, most, "unexportable"), collections.Counter[str]()
+    dtype, is_gradient = parse_kind(kind)
     with _quiet():
-        runnable = []
-        for sample in samples_of(name, dtype, most):
-            try:
-                runnable.append((sample, sample.run(sample.tensors()), sample.is_random()))
-            except Exception:
-                counts["unexportable"] += 1
-        for start in range(0, len(runnable), _SAMPLES_PER_PROGRAM):
-            batch = runnable[start : start + _SAMPLES_PER_PROGRAM]
-            for (sample, theirs, is_random), ours in zip(batch, _results([row[0] for row in batch]), strict=True):
-                verdict, detail = _verdict(sample, dtype, ours, theirs, is_random)
-                counts[verdict] += 1
-                outcome.is_random |= is_random
-                if VERDICTS.index(verdict) < VERDICTS.index(outcome.verdict):
-                    outcome.verdict, outcome.detail = verdict, detail and f"{detail[:400]} [{str(sample)[:300]}]"
+        for sample, verdict, detail, is_random in (_of_gradients if is_gradient else _of_values)(name, dtype, most):
+            counts[verdict] += 1
+            outcome.is_random |= is_random
+            if VERDICTS.index(verdict) < VERDICTS.index(outcome.verdict):
+                outcome.verdict, outcome.detail = verdict, detail and f"{detail[:400]} [{str(sample)[:300]}]"
     outcome.samples = dict(counts)
     return outcome
