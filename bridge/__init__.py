@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bridge.api.saved import load
     from bridge.api.sources import export, parse
     from bridge.backends.interface import register_backend
+    from bridge.capture.associative import associative_scan
     from bridge.capture.control_flow import cond, for_loop, while_loop
     from bridge.device.registration import register_device
     from bridge.ir.passes import register_pass
@@ -27,6 +28,7 @@ _HOMES = {
     "bridge.api.sources": ("export", "parse"),
     "bridge.api.saved": ("load",),
     "bridge.backends.interface": ("register_backend",),
+    "bridge.capture.associative": ("associative_scan",),
     "bridge.capture.control_flow": ("cond", "for_loop", "while_loop"),
     "bridge.device.registration": ("register_device",),
     "bridge.ir.passes": ("register_pass",),

@@ -26,7 +26,6 @@ SLICE = {
     "uint8": "pow",
 }
 REFUSED = {
-    "linalg.eig": "aten.linalg_eig",
     "linalg.ldl_factor": "aten.linalg_ldl_factor",
     "nonzero": "depends on the data",
     "as_strided.partial_views": "storage_offset",

@@ -6,9 +6,7 @@ import contextlib
 import inspect
 import keyword
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import sympy
@@ -16,11 +14,12 @@ import torch
 from torch import fx
 from torch.export import Dim, ShapesCollection
 
-from bridge.adapters.torch import assert_true, exported_guards, hide_from_dynamo, python_text, pytree
+from bridge.adapters.torch import assert_true, exported_guards, python_text, pytree
 from bridge.capture.convention import named_arguments
 from bridge.capture.graphs import all_nodes, example, placeholders
+from bridge.capture.size_questions import SizeQuestions
 from bridge.capture.size_rules import SizeRules
-from bridge.errors import BridgeError, is_user_file
+from bridge.errors import BridgeError
 
 aten = torch.ops.aten
 _FORM = 'write, for example, dynamic_shapes={"x": {0: torch.export.Dim("batch")}}'
@@ -93,8 +92,7 @@ class DynamicSizes:
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.dims: list[dict[int, Any]] = []
-        self.branches: list[Any] = []
-        """The conditions on sizes that the user's Python code branched on."""
+        self.questions = SizeQuestions()
         for name, value in arguments:
             for path, leaf in pytree.tree_flatten_with_path(value)[0]:
                 if isinstance(leaf, torch.Tensor):
@@ -133,7 +131,7 @@ class DynamicSizes:
 
     @contextlib.contextmanager
     def watching(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Run the user's code. PyTorch answers `size == 1` with False and records nothing, so this takes note."""
+        """Run the user's code, and take note of what it asks about sizes."""
         if not any(self.dims):
             yield
             return
@@ -143,23 +141,9 @@ class DynamicSizes:
                 if isinstance(name, str):
                     same = tensor.shape[dim] == by_name.setdefault(name, tensor.shape[dim])
                     assert_true(same, lambda: "sizes that have one name in dynamic_shapes differ")
-        asking = torch.SymBool.__bool__.__code__
-
-        def observe(frame: FrameType, event: str, answer: Any) -> None:
-            is_answered = frame.f_code is asking and event == "return" and answer is not None
-            if is_answered and frame.f_back and is_user_file(frame.f_back.f_code.co_filename):
-                self.branches.append((frame.f_locals["self"], answer))
-
-        hide_from_dynamo(observe)
-        outer = sys.getprofile()
-        sys.setprofile(observe)
-        try:
+        self.questions = SizeQuestions()
+        with self.questions.noted():
             yield
-        finally:
-            if outer is None or callable(outer):
-                sys.setprofile(outer)
-            else:  # cProfile's hook is not a Python function.
-                outer.enable()
 
 
 def _squeezed_sizes(graph: fx.Graph) -> Iterator[Any]:
@@ -204,20 +188,28 @@ def size_rules(
         (shapes[k][dim], given) for k, dims in enumerate(dynamic.dims if dynamic else []) for dim, given in dims.items()
     ]
     bounded = {s for size, given in declared if getattr(given, "min", None) is not None for s in size.free_symbols}
-    ranges = []
+    is_open = {s: getattr(given, "max", None) is None for size, given in declared for s in size.free_symbols}
+    ranges, narrowed = [], []
     for symbol, name in symbols.items():
         bounds = exported.range_constraints.get(symbol) or environment.var_to_range[symbol]
         lower = 0 if dynamic and symbol not in bounded and bounds.lower == 2 else bounds.lower
-        ranges.append(f"{lower} <= {name}" + (f" <= {bounds.upper}" if bounds.upper.is_Integer else ""))
+        within = f"{lower} <= {name}" + (f" <= {bounds.upper}" if bounds.upper.is_Integer else "")
+        # Where the user declared no range, it comes from what the code assumed.
+        is_assumed = symbol not in bounded and is_open.get(symbol) and within != f"0 <= {name}"
+        (narrowed if is_assumed else ranges).append(within)
     conditions = [guard.expr for guard in environment.guards]
     conditions += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
     conditions = [condition for condition in conditions if condition not in [symbol >= 2 for symbol in symbols]]
     conditions += [*_squeezed_sizes(graph)]
-    conditions += [
-        asked.node.expr if answer else ~asked.node.expr for asked, answer in (dynamic.branches if dynamic else [])
-    ]
+    questions = dynamic.questions if dynamic else SizeQuestions()
+    conditions += questions.branches
     conditions = [environment.replace(condition) for condition in conditions]
-    assumptions = [text(c) for c in conditions if c.free_symbols and c.free_symbols <= symbols.keys()]
+    assumptions = narrowed + [text(c) for c in conditions if c.free_symbols and c.free_symbols <= symbols.keys()]
+    for left, sign, right in questions.relations:
+        left, right = map(environment.replace, (left, right))
+        if (asked := (left - right).free_symbols) and asked <= symbols.keys():
+            assumptions.append(f"{text(left)} {sign} {text(right)}")
+    assumptions += [f"{name} >= {questions.least_size}" for name in symbols.values() if questions.least_size]
     rules = [[text(size) for size in shape] for shape in shapes]
     if dynamic is None:
         assumptions += _saved_guards(exported, dict(zip(names, rules, strict=False)))

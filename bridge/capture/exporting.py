@@ -20,10 +20,12 @@ from bridge.capture.environment import Environment
 from bridge.capture.failures import InferenceOnlyError, explaining_failures
 from bridge.capture.functionalize import functionalize, has_mutation
 from bridge.capture.graphs import GraphBuilder, all_nodes, drop_unused_operands, from_module, placeholders
+from bridge.capture.layouts import required_layouts
 from bridge.capture.loops import with_counted_loops
 from bridge.capture.modes import without_modes
 from bridge.capture.recording import recording
 from bridge.capture.regions import SYMBOLIC
+from bridge.capture.running_statistics import cumulative_averages
 from bridge.capture.size_rules import SizeRules
 from bridge.capture.state import Attributes
 from bridge.errors import BridgeError, BridgeWarning, user_line
@@ -47,6 +49,8 @@ class Captured:
     """Whether the program changes a tensor in place, or reads one by strides. Either depends on the inputs' own."""
     is_inference_only: bool = False
     """Whether PyTorch could trace it only with gradients off."""
+    layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
+    """The order in memory of the dimensions of those inputs whose strides the results depend on."""
 
 
 class _Root(torch.nn.Module):
@@ -104,7 +108,7 @@ def capture(
     def run(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         positional, keywords = call.fill(inputs)
         attributes = Attributes(environment.modules)
-        with dynamic.watching(inputs), attributes.watched():
+        with dynamic.watching(inputs), attributes.watched(), cumulative_averages(environment.modules):
             returned = program(*positional, **keywords)
         flat, template = Template.split(opening_objects(returned), (torch.Tensor, *SYMBOLIC))
         template.require_plain("a result")
@@ -233,4 +237,5 @@ def _adopt(
         written,
         exported.graph_module,
         depends_on_strides=has_mutation(plain) or _reads_memory(plain),
+        layouts=required_layouts(plain),
     )

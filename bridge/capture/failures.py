@@ -69,6 +69,9 @@ def _explain(error: Exception) -> BridgeError:
         return BridgeError(cause, fix=_BRANCH_FIX)
     if "input mutation during higher order op" in text or re.search(r"call_function scan\(.*requires_grad=True", text):
         return InferenceOnlyError()
+    if type(error).__name__ == "DynamicOutputShapeException":
+        cause = f"torch.export cannot capture {getattr(error, 'func', error)}, whose result's shape depends on the data"
+        return BridgeError(cause, fix="call it outside the program, or wrap it in a torch.library op of fixed shape")
     if "wrap unbacked SymInt" in text:
         cause = "torch.cond and its kin cannot use a number that .item() gave outside them"
         return BridgeError(cause, fix="call .item() inside the region, or use bridge.cond and bridge.while_loop")
@@ -93,13 +96,14 @@ def _explain(error: Exception) -> BridgeError:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """On a failure, torch logs tracebacks and prints the partial graph. The error says it better."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.filterwarnings("ignore", module=r"torch\.|copyreg")
+            warnings.filterwarnings("ignore", r"The tensor attributes? \S+_flat_weights")  # An RNN's own cache.
             yield
     finally:
         logging.disable(level)
@@ -108,7 +112,7 @@ def _quiet() -> Iterator[None]:
 @contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
     try:
-        with _quiet():
+        with quietly():
             yield
     except BridgeError:
         raise

@@ -14,10 +14,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree, schema, storage_key
 from bridge.capture import running_statistics
 from bridge.capture.graphs import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders, subgraph
+from bridge.capture.spelled_out import spelled_out
 from bridge.capture.tracing import call_traced
 from bridge.errors import BridgeError
 from bridge.ops.definition import bind, unbind, written_arguments
@@ -57,6 +59,8 @@ def has_mutation(graph: fx.Graph) -> bool:
 @functools.cache
 def functional_twin(op: OpOverload) -> OpOverload | None:
     """`add` for `add_`, `__iadd__` and `add.out`."""
+    if op is torch.ops.prims.resize.default:
+        return aten.resize.default
     name = schema(op).name.partition("::")[2]
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     wanted = [(argument.name, str(argument.type)) for argument in schema(op).arguments if not argument.is_out]
@@ -254,7 +258,9 @@ class _Functionalizer(Rewriter):
         target = arguments[written[0]]
         if twin is None or len(written) > 1 or not isinstance(target, fx.Node):
             return super().rewrite(node)  # It has no rule, and is listed with the others that have none.
-        if torch.Tag.inplace_view in op.tags:
+        if torch.Tag.inplace_view in op.tags or op is torch.ops.prims.resize.default:
+            if twin is aten.resize.default and guard_or_false(example(target).numel() == 0):
+                return self._call(twin, *fx.map_arg((node.args, node.kwargs), self.read))  # It gets new memory.
             self._note_view(node, _View(target, node, twin))
             return self._replay(node)
         kept = [arguments[argument.name] for argument in schema(op).arguments if not argument.is_out]
@@ -300,6 +306,7 @@ class _Functionalizer(Rewriter):
 
 def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
     """The graph without mutation, and the positions of the inputs it changed, whose new values follow its outputs."""
+    graph = spelled_out(graph)
     if not has_mutation(graph):
         return graph, []
     rewriter = _Functionalizer()

@@ -10,18 +10,54 @@ import sympy
 import torch
 from torch import fx
 
-from bridge.adapters.torch import FakeTensor, pytree
+from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree
 from bridge.capture.exporting import Captured
-from bridge.capture.graphs import Rewriter, outputs, placeholders, subgraph
+from bridge.capture.failures import quietly
+from bridge.capture.graphs import Rewriter, example, outputs, placeholders, subgraph
 from bridge.capture.regions import SYMBOLIC
+from bridge.capture.size_rules import AssumptionError
+from bridge.errors import summary
 
+aten = torch.ops.aten
 higher_order = torch.ops.higher_order
 _NUMBERS = (bool, int, float)
+
+
+def _too_small(cause: str) -> AssumptionError:
+    return AssumptionError(
+        f"the program was captured for dynamic sizes of at least 2, and does not hold for these: {cause}",
+        fix="export it with fixed sizes for this input, or use bridge.compile, which does so itself",
+    )
+
+
+def _shapes(value: Any) -> list[list[Any]]:
+    return [list(x.shape) for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def _confirm_shapes(node: fx.Node) -> None:
+    """Capture settles shapes as if no dynamic size were 0 or 1: that `x[:2]` has two rows, for one."""
+    args, kwargs = given = example((node.args, node.kwargs))
+    fakes = [x for x in pytree.tree_leaves(given) if isinstance(x, FakeTensor)]
+    promised = _shapes(example(node))
+    if not fakes or any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves((given, promised, _shapes(given)))):
+        return
+    op: Any = node.target
+    if op in (aten.view.default, aten._unsafe_view.default):  # Strides mean nothing in the IR.
+        op = aten.reshape.default
+    with fakes[0].fake_mode, torch.inference_mode(False), torch.no_grad(), quietly():
+        try:
+            found = _shapes(op(*args, **kwargs))
+        except Exception as error:
+            raise _too_small(f"{node.target} raises {summary(error)}") from None
+    # Further results are kept for a backward op, and their shapes depend on which kernel would run.
+    if found[:1] != promised[:1] or (op.is_view and found != promised):
+        raise _too_small(f"{node.target} gives the shapes {found}, not {promised}")
 
 
 class _Substitution:
     def __init__(self, values: Mapping[Any, Any]) -> None:
         self.values = values
+        self.has_small_size = any(size < 2 for size in values.values())
         self._tensors: dict[int, torch.Tensor] = {}
 
     def __call__(self, fake: Any) -> Any:
@@ -31,6 +67,8 @@ class _Substitution:
             return fake
         if id(fake) not in self._tensors:
             shape, strides = ([self(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+            if any(isinstance(size, int) and size < 0 for size in shape):
+                raise _too_small(f"a result would have the shape {shape}")
             with fake.fake_mode, torch.inference_mode(False):
                 self._tensors[id(fake)] = torch.empty_strided(shape, strides, dtype=fake.dtype, device="cpu")
         return self._tensors[id(fake)]
@@ -52,6 +90,12 @@ class _Specializer(Rewriter):
         self.substitute = substitute
 
     def rewrite(self, node: fx.Node) -> Any:
+        try:
+            return self._specialized(node)
+        except AssumptionError as error:
+            raise error.at(node.meta.get("line")) from None
+
+    def _specialized(self, node: fx.Node) -> Any:
         if node in self.values:
             return self.values[node]
         if subgraph(node) is not None:
@@ -72,6 +116,8 @@ class _Specializer(Rewriter):
             args = (test, body, args[2], captured)
         copied = self.copy(node, lambda _: None, val=fake)
         copied.args, copied.kwargs = args, kwargs
+        if self.substitute.has_small_size and isinstance(node.target, OpOverload) and not is_custom(node.target):
+            _confirm_shapes(copied)
         return copied
 
     def _inlined(self, branch: fx.Graph, operands: Sequence[Any]) -> list[Any]:

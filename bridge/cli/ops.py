@@ -11,6 +11,7 @@ from bridge import ext  # noqa: F401  It loads the whole compiler, which fills t
 from bridge.adapters.torch import OpOverload, decompositions, find_op, is_composite, is_custom, operator_names, schema
 from bridge.capture.decompose import own_decompositions
 from bridge.capture.functionalize import functional_twin
+from bridge.capture.spelled_out import is_spelled_out
 from bridge.errors import BridgeError
 from bridge.lowering.implementations import implementation_of
 from bridge.lowering.table import rules
@@ -57,6 +58,8 @@ def handling(op: OpOverload) -> str:
         return "primitive: a rule builds its StableHLO"
     if is_custom(op):
         return _custom(op)
+    if is_spelled_out(op):
+        return "decomposed by hlo-bridge"
     if schema(op).is_mutable and (twin := functional_twin(op)):
         return f"in place: rewritten as {twin} ({handling(twin)})"
     caveat = "; refused where its result's shape depends on the data" * (torch.Tag.dynamic_output_shape in op.tags)

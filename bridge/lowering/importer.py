@@ -167,6 +167,8 @@ def import_program(captured: Captured, keep_whole: Sequence[Any] = ()) -> ir.Ope
         func.ReturnOp([result.value for result in results])
     first_written = len(results) - len(captured.written)
     inputs: list[dict[str, Any]] = [{} for _ in captured.convention.tensors]
+    for position, entry in enumerate(inputs):
+        entry.update({signature.LAYOUT: captured.layouts[position]} if position in captured.layouts else {})
     if captured.sizes is not None:
         for entry, kind, shape in zip(inputs, types, captured.sizes.shapes, strict=False):
             entry.update({} if kind.has_static_shape else {signature.SHAPE: signature.strings(shape)})

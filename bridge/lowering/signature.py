@@ -20,6 +20,7 @@ NUMBER = "bridge.number"  # On a result: Python gets it as a number.
 STATUS = "bridge.status"  # On a result: the failed check's number, or 0, and the value that it shows.
 CHECKS = "bridge.checks"  # On the module: each check's message, error and line.
 SHAPE = "bridge.shape"  # On an argument of a dynamic program: an expression for each size.
+LAYOUT = "bridge.layout"  # On an argument whose strides matter: its dimensions, from outermost to innermost.
 CONDITIONS = "bridge.size_conditions"  # On the module: what those sizes must satisfy.
 
 Roles = Sequence[Mapping[str, Any]]
@@ -95,6 +96,11 @@ def verify(main: ir.Operation) -> None:
     if written != sorted(written) or any(target not in fits for target in targets):
         fix = "put such results last, each with the position and the type of an argument"
         raise BridgeError(f"{WRITES} is misplaced", fix=fix).at(source_line(main.location))
+    for value_type, entry in zip(kind.inputs, arguments, strict=True):
+        order = entry.get(LAYOUT)
+        is_order = isinstance(order, ir.DenseI64ArrayAttr) and sorted(order) == [*range(getattr(value_type, "rank", 0))]
+        if order is not None and not is_order:
+            raise BridgeError(f"{LAYOUT} does not fit {value_type}", fix="list each dimension once, in an array<i64>")
     for value_type in (*kind.inputs, *kind.results):
         if not isinstance(value_type, ir.RankedTensorType):
             raise BridgeError(f"main takes or returns {value_type}", fix="use tensors").at(source_line(main.location))

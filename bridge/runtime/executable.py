@@ -42,6 +42,7 @@ class Parameter:
     shape: tuple[int | None, ...]
     dtype: torch.dtype
     is_weight: bool
+    layout: tuple[int, ...] = ()
 
     def fits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.shape) and all(own in (None, n) for own, n in zip(self.shape, shape, strict=True))
@@ -54,6 +55,12 @@ class Parameter:
                 f"{self.name} is {describe(tensor.shape, tensor.dtype)}, but the program takes {wanted}",
                 fix=f"pass {wanted}, or export the program again for this input",
             )
+        if self.layout and not tensor.permute(self.layout).is_contiguous():
+            wanted = f"its dimensions in memory in the order {list(self.layout)}, without gaps"
+            raise BridgeError(
+                f"{self.name} has the strides {tensor.stride()}, but the program depends on strides and needs {wanted}",
+                fix="pass it so, as .contiguous() does for the usual order, or use bridge.compile",
+            )
 
 
 def parameters_of(module: ir.Operation) -> list[Parameter]:
@@ -64,7 +71,8 @@ def parameters_of(module: ir.Operation) -> list[Parameter]:
             named = argument.location
             name = named.name_str if isinstance(named, ir.NameLoc) else f"arg{len(found)}"
             shape, dtype = tensor_of(argument.type)
-            found.append(Parameter(name, tuple(shape), dtype, signature.WEIGHT in roles))
+            layout = tuple(roles.get(signature.LAYOUT, ()))
+            found.append(Parameter(name, tuple(shape), dtype, signature.WEIGHT in roles, layout))
     return found
 
 

@@ -94,6 +94,24 @@ def test_associative_scans_keep_the_order_of_their_operands():
     filecheck(looped.mlir(), "CHECK: scf.for")
 
 
+def test_our_associative_scan_is_one_loop_for_every_length():
+    def affine(first, second):
+        return first[0] * second[0], first[1] * second[0] + second[1]
+
+    def program(a, b):
+        return bridge.associative_scan(affine, (a, b), 1, reverse=True)
+
+    compiled, sizes = bridge.compile(program), set()
+    for length in (3, 40):
+        leaves = [torch.rand(2, length, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+        found = compiled(*leaves), associative_scan(affine, tuple(leaves), 1, reverse=True, combine_mode="generic")
+        torch.testing.assert_close(*((ys, torch.autograd.grad(ys[1].sin().sum(), leaves)) for ys in found))
+        sizes.add(compiled.mlir().count("\n"))
+    assert len(sizes) == 1
+    dynamic = bridge.export(program, leaves, dynamic_shapes=[{1: "n"}] * 2).compile()
+    assert dynamic(torch.ones(2, 3).double(), torch.ones(2, 3).double())[1][0].tolist() == [3, 2, 1]
+
+
 def test_numbers_as_carries_items_and_run_time_slices():
     def program(x, n):
         trips, y = torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * i + 1), (0, x))

@@ -104,6 +104,43 @@ def test_code_that_goes_another_way_at_size_one_is_captured_again_or_refused(pro
         compiled(torch.ones(17, 2))
 
 
+def in_torch_cond(function):
+    return lambda x: torch.cond(x.sum() > -1, function, function, (x,))
+
+
+SMALL_SIZES = {
+    "equal to 0": (0, lambda x: x.sum() + (5 if x.shape[0] == 0 else 0)),
+    "truth": (0, lambda x: x.sum() + (0 if x.numel() else 5)),
+    "max": (0, lambda x: x.sum() / max(x.shape[0], 1)),
+    "flag": (1, lambda x: x.sum() + int(x.shape[0] == 1)),
+    "short slice": (1, lambda x: x[:2] * 2),
+    "empty slice": (1, lambda x: x[2:] * 2),
+    "1 in torch.cond": (1, in_torch_cond(lambda x: x * 2 if x.shape[0] == 1 else x + 5)),
+    "0 in torch.cond": (0, in_torch_cond(lambda x: x.sum() + (0 if x.shape[0] else 5))),
+    "0 in a part": (
+        1,
+        lambda x: in_torch_cond(lambda x: x.sum() + (5 if x.shape[0] == 0 else 0))(x[1:]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_SIZES)
+def test_what_pytorch_takes_for_granted_about_small_sizes_is_right_or_refused(name):
+    size, program = SMALL_SIZES[name]
+    usual, small, shapes = torch.ones(5, 2), torch.ones(size, 2), ({0: Dim.DYNAMIC},)
+    compiled = bridge.compile(program, dynamic_shapes=shapes)
+    torch.testing.assert_close((compiled(usual), compiled(small)), (program(usual), program(small)))
+    with pytest.raises(bridge.BridgeError, match=r"holds only for|does not hold"):
+        bridge.export(program, (usual,), dynamic_shapes=shapes).compile()(small)
+
+
+def test_a_row_that_a_small_input_lacks_is_an_error():
+    compiled = bridge.compile(lambda x: x[1], dynamic_shapes=({0: BATCH},))
+    assert compiled(torch.arange(3)) == 1
+    with pytest.raises(IndexError):
+        compiled(torch.arange(1))
+
+
 def test_what_an_archive_assumed_is_still_checked(tmp_path):
     class Program(nn.Module):
         def forward(self, x):

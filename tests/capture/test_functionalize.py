@@ -183,3 +183,50 @@ def test_capture_neither_changes_nor_reads_a_tensor_of_the_closure(grad_mode):
         assert [part.item() for part in compiled(torch.tensor(1.0))] == [11, 22, 11]
         assert [part.item() for part in compiled(torch.tensor(-1.0))] == [-12, -12, 12]
     assert total == 12
+
+
+def test_batch_norm_with_a_cumulative_average():
+    theirs, ours = (torch.nn.BatchNorm1d(3, momentum=None) for _ in range(2))
+    compiled = bridge.compile(ours)
+    for x in torch.randn(3, 5, 3):
+        for module in (theirs, compiled):
+            module(x).sin().sum().backward()
+    torch.testing.assert_close((ours.state_dict(), ours.weight.grad), (theirs.state_dict(), theirs.weight.grad))
+    assert ours.momentum is None
+    assert "forward" not in vars(ours)
+
+
+def test_ops_that_change_several_tensors():
+    def program(xs, ys, image):
+        torch._foreach_add_(xs, ys, alpha=2)
+        torch._foreach_addcdiv_([xs[0][1:], xs[0][:2]], [ys[0][1:]] * 2, [ys[0][:2]] * 2, [0.5, 3])
+        scaled = torch._foreach_mul(xs, torch.stack(torch._foreach_norm(ys)).sum())
+        scaled[0][1:].zero_()
+        normed = torch.ops.aten._batch_norm_with_update(image, *image[:2], xs[0], ys[0], 0.1, 1e-5)
+        return scaled, torch._foreach_maximum(torch._foreach_pow(2, ys), 1.0), normed
+
+    assert_matches_eager(program, *([torch.randn(3), torch.randn(2, 2)] for _ in range(2)), torch.randn(4, 3))
+
+
+@pytest.mark.parametrize(
+    "program", [lambda x: (x + 1).as_strided((2,), (1,)), lambda x: x.reshape(-1).add_(1)], ids=["read", "write"]
+)
+def test_an_exported_program_that_depends_on_strides_refuses_others(program):
+    x = torch.randn(3, 2)
+    exported = bridge.export(program, (x,))
+    for compiled in (exported.compile(), bridge.parse(exported.mlir()).compile()):
+        torch.testing.assert_close(compiled(x.clone()), program(x.clone()))
+        with pytest.raises(bridge.BridgeError, match=r"has the strides \(1, 3\)"):
+            compiled(torch.randn(2, 3).T)
+
+
+def test_a_users_export_keeps_the_strides_of_its_example():
+    class Program(torch.nn.Module):
+        def forward(self, x):
+            return x.as_strided((2,), (1,)) * 2
+
+    x = torch.randn(2, 3).T
+    compiled = bridge.compile(torch.export.export(Program(), (x,)))
+    torch.testing.assert_close(compiled(x), Program()(x))
+    with pytest.raises(bridge.BridgeError, match=r"in the order \[1, 0\]"):
+        compiled(x.contiguous())

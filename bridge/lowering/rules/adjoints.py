@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bridge.adapters.torch import decompositions
-from bridge.lowering.rules import resampling
+from bridge.lowering.rules import recurrent, resampling
 from bridge.lowering.rules.common import aten
 from bridge.lowering.table import decomposition
 
@@ -88,3 +88,15 @@ def _pairwise_distances_backward(grad: Tensor, x: Tensor, p: float, distances: T
 @decomposition(aten._weight_norm_interface_backward.default)
 def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Sequence[Tensor]:
     return _pulled_back(lambda v, g: v * (g / torch.norm_except_dim(v, 2, dim)), grad, v, g)
+
+
+@decomposition(aten.mkldnn_rnn_layer_backward.default)
+def _lstm_backward(*arguments: Any) -> Sequence[Tensor]:
+    inputs, results, grads = arguments[:7], arguments[7:10], arguments[10:13]
+    reverse, has_biases = arguments[13], arguments[17]
+    given = [torch.zeros_like(y) if grad is None else grad for y, grad in zip(results, grads, strict=True)]
+
+    def flat(tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([tensor.flatten() for tensor in tensors])
+
+    return _pulled_back(lambda *leaves: flat(recurrent.lstm(leaves, reverse, has_biases)), flat(given), *inputs)

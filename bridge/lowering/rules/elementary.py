@@ -110,6 +110,11 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
     return torch.einsum(f"{','.join(inputs)}->{result}", a, b, c)
 
 
+@decomposition(aten.cdist.default)
+def _distances_without_coordinates(a: Tensor, b: Tensor, *_: Any) -> Any:
+    return a @ b.mT if a.shape[-1] == 0 else NotImplemented
+
+
 @decomposition(aten._cdist_forward.default)
 def _distances(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
     if a.shape[-1] == 0:

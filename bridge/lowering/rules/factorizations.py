@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import torch
 
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.hlo import Shape, Spec, Tensor
 from bridge.ir.dtypes import numpy_dtype
 from bridge.lowering.from_jax import call_jax
+from bridge.lowering.rules import eigenvalues
 from bridge.lowering.rules import matrix_algorithms as algorithms
 from bridge.lowering.rules.common import aten, is_empty, spread, static
 from bridge.lowering.table import rule
@@ -121,6 +123,15 @@ def _eigh(out: Sequence[Spec], a: Tensor, triangle: str, with_vectors: bool) -> 
     specs = [out[0], Spec(a.shape, a.dtype)]
     values, vectors = _mapped(algorithms.eigh, a.shape[:-2], specs, _adjoint(a) if triangle.upper() == "U" else a)
     return [values, vectors if with_vectors else spread(0, out[1])]
+
+
+@rule(aten.linalg_eig.default)
+def _eig(out: Sequence[Spec], a: Tensor) -> list[Tensor]:
+    _require_finite("linalg.eig", a)
+    *results, has_converged = _mapped(eigenvalues.eig, a.shape[:-2], [*out, Spec(a.shape[:-2], torch.bool)], a)
+    if not is_empty(a):
+        check(has_converged, "linalg.eig: the algorithm failed to converge")
+    return results
 
 
 @rule(aten._linalg_svd.default)

@@ -19,7 +19,7 @@ from bridge.ops.effects import check
 
 def checked(index: Size, size: Size, dim: int, *, wraps: bool = True) -> Any:
     """An index counted from the front, after a run-time check of its range."""
-    if isinstance(index, int) and isinstance(size, int):
+    if isinstance(index, int) and isinstance(size, int) and -size <= index < size:
         return index % size
     index = hlo.as_tensor(index, torch.int64)
     message = f"index {{}} is out of bounds for dimension {dim}" + (

@@ -101,6 +101,11 @@ def _log_determinant(a: Tensor) -> tuple[Tensor, ...]:
     return diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1), *factorization
 
 
+@decomposition(aten.linalg_eigvals.default, aten._linalg_eigvals.default)
+def _eigenvalues(a: Tensor) -> Tensor:
+    return linalg.eig(a).eigenvalues
+
+
 def _orthogonal(packed: Tensor, taus: Tensor, columns: int) -> Tensor:
     return linalg.householder_product(aten.constant_pad_nd(packed, [0, columns - packed.shape[-1]]), taus)
 

@@ -34,6 +34,8 @@ _OTHER_NAME = {
     "zeta": "special_zeta",
 }
 _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
+    "_make_token": lambda: torch.zeros(0),  # Effects keep the program's order, so a token carries nothing.
+    "_sink_tokens": lambda tokens: None,
     "cbrt": lambda x: x.abs().pow(1 / 3).copysign(x),
     "collapse": torch.flatten,
     "copy_strided": lambda x, stride: x.clone(),

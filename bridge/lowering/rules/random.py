@@ -194,3 +194,26 @@ def _poisson(rates: torch.Tensor) -> torch.Tensor:
     height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
     large = _first_accepted(candidates, (candidates >= 0) & (height.log() <= log_chance(candidates)))
     return torch.where(rate < 10, small, large).to(rates.dtype)
+
+
+@_drawing(aten.binomial.default)
+def _binomial(counts: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
+    """As for Poisson's: inversion where the rarer outcome has a mean below 10, and else Hörmann's rejection."""
+    n, given = torch.broadcast_tensors(counts.double().clamp(min=0), chances.double().clamp(0, 1))
+    p, shape = torch.minimum(given, 1 - given), (_ATTEMPTS * 2, *n.shape)
+
+    def log_chance(k: torch.Tensor) -> torch.Tensor:
+        ways = (n + 1).lgamma() - (k + 1).lgamma() - (n - k + 1).lgamma()
+        return torch.where((k >= 0) & (k <= n), ways + k.xlogy(p) + (n - k) * (-p).log1p(), -math.inf)
+
+    steps = torch.arange(48, dtype=n.dtype).view(-1, *[1] * n.ndim)
+    small = torch.minimum((log_chance(steps).exp().cumsum(0) <= torch.rand_like(n)).sum(0), n)
+    u, v = torch.rand(shape, dtype=n.dtype) - 0.5, torch.rand(shape, dtype=n.dtype)
+    margin, deviation = 0.5 - u.abs(), (n * p * (1 - p)).sqrt()
+    b = 1.15 + 2.53 * deviation
+    a = 0.0248 * b + 0.01 * p - 0.0873
+    candidates = ((2 * a / margin + b) * u + n * p + 0.5).floor()
+    height = v * (2.83 + 5.1 / b) * deviation / (a / (margin * margin) + b)
+    large = _first_accepted(candidates, height.log() <= log_chance(candidates) - log_chance(((n + 1) * p).floor()))
+    rarer = torch.where(n * p < 10, small, large)
+    return torch.where(given > 0.5, n - rarer, rarer).to(counts.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,8 @@ from bridge.lowering.rules.common import aten, static
 from bridge.lowering.table import decomposition
 
 
-@decomposition(aten.mkldnn_rnn_layer.default)
-def _lstm_layer(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """The last result is the kernel's workspace, which only its own backward op reads."""
-    input_weight, state_weight, input_bias, state_bias, hidden, cell, reverse, *_, has_biases = arguments[:12]
+def lstm(tensors: Sequence[Tensor], reverse: bool, has_biases: bool) -> tuple[Tensor, Tensor, Tensor]:
+    x, input_weight, state_weight, input_bias, state_bias, hidden, cell = tensors
     (length,) = static(x.shape[:1], "the sequence length of an LSTM")
     inputs = x @ input_weight.T + (input_bias + state_bias if has_biases else 0)
     outputs = {}
@@ -23,4 +22,10 @@ def _lstm_layer(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
         hidden = emit.sigmoid() * cell.tanh()
         outputs[step] = hidden.reshape(x.shape[1], -1)
-    return torch.stack([outputs[step] for step in range(length)]), hidden, cell, x.new_empty(0, dtype=torch.uint8)
+    return torch.stack([outputs[step] for step in range(length)]), hidden, cell
+
+
+@decomposition(aten.mkldnn_rnn_layer.default)
+def _lstm_layer(*arguments: Any) -> tuple[Tensor, ...]:
+    """The last result is the kernel's workspace, which only its own backward op reads."""
+    return *lstm(arguments[:7], arguments[7], arguments[12]), arguments[0].new_empty(0, dtype=torch.uint8)

@@ -220,10 +220,42 @@ def _histc(x: Tensor, count: int = 100, lowest: float = 0, highest: float = 0) -
     return _counted(((x - low) * count / (high - low)).long(), (x >= low) & (x <= high), count, torch.ones_like(x))
 
 
+def _counted_between(columns: Any, edges: Any, weight: Tensor | None, density: bool) -> Tensor:
+    """A histogram with one dimension for each of the points' coordinates."""
+    cells, is_inside = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.bool)
+    shape = [own.shape[0] - 1 for own in edges]
+    for x, own, count in zip(columns, edges, shape, strict=True):
+        cells = cells * count + (torch.searchsorted(own, x, right=True) - 1).clamp(max=count - 1)
+        is_inside = is_inside & (x >= own[0]) & (x <= own[-1])
+    weight = torch.ones_like(columns[0]) if weight is None else weight
+    counts = _counted(cells, is_inside, math.prod(shape), weight).view(shape)
+    if not density:
+        return counts
+    return functools.reduce(
+        torch.div, (_along(own.diff(), dim, counts) for dim, own in enumerate(edges)), counts / counts.sum()
+    )
+
+
+def _even_edges(x: Tensor, count: int, bounds: Any) -> Tensor:
+    return torch.linspace(*_outer_edges(x, bounds, 0.5, (0, 1)), count + 1, dtype=x.dtype)
+
+
 @decomposition(aten.histogram.bin_ct, aten.histogram.bins_tensor)
 def _histogram(x: Tensor, edges: Any = 100, *, range: Any = None, weight: Any = None, density: bool = False) -> Any:
-    if not isinstance(edges, Tensor):
-        edges = torch.linspace(*_outer_edges(x, range, 0.5, (0, 1)), edges + 1, dtype=x.dtype)
-    bins, is_inside = torch.searchsorted(edges, x, right=True) - 1, (x >= edges[0]) & (x <= edges[-1])
-    counts = _counted(bins, is_inside, edges.shape[0] - 1, torch.ones_like(x) if weight is None else weight)
-    return counts / counts.sum() / edges.diff() if density else counts, edges.clone()
+    edges = edges if isinstance(edges, Tensor) else _even_edges(x, edges, range)
+    return _counted_between([x], [edges], weight, density), edges.clone()
+
+
+@decomposition(aten._histogramdd_bin_edges.default)
+def _edges_of_points(points: Tensor, counts: list[int], *, range: Any = None, **_: Any) -> list[Tensor]:
+    return [_even_edges(points[..., k], count, range and range[2 * k : 2 * k + 2]) for k, count in enumerate(counts)]
+
+
+@decomposition(aten._histogramdd_from_bin_tensors.default)
+def _histogram_of_points(points: Tensor, edges: list[Tensor], *, weight: Any = None, density: bool = False) -> Tensor:
+    return _counted_between(points.unbind(-1), edges, weight, density)
+
+
+@decomposition(aten._histogramdd_from_bin_cts.default)
+def _even_histogram_of_points(points: Tensor, counts: list[int], *, range: Any = None, **options: Any) -> Tensor:
+    return _histogram_of_points(points, _edges_of_points(points, counts, range=range), **options)

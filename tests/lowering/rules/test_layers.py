@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import bridge
 from tests.helpers import assert_matches_eager
 
 LAYERS = {
@@ -69,3 +70,10 @@ def test_a_query_that_sees_no_key_gives_zeros():
 def test_recurrent_layers():
     for layer in (torch.nn.LSTM(3, 4, bidirectional=True), torch.nn.GRU(3, 4)):
         assert_matches_eager(layer, torch.randn(2, 1, 3))
+
+
+def test_training_an_lstm():
+    layer, x = torch.nn.LSTM(3, 4, bidirectional=True), torch.randn(2, 2, 3, requires_grad=True)
+    results = layer(x), bridge.compile(layer)(x)
+    leaves = [x, *layer.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum() + c.sum(), leaves) for y, (_, c) in results))

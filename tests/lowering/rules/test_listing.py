@@ -20,7 +20,7 @@ def test_it_lists_the_primitive_set_with_signatures(capsys):
         ("torch.topk", "decomposed by hlo-bridge"),
         ("aten::add_.Tensor", "in place: rewritten as aten.add.Tensor"),
         ("nonzero", "refused: its result's shape depends on the data"),
-        ("linalg.eig", "refused: it has no rule"),
+        ("linalg.ldl_factor_ex", "refused: it has no rule"),
     ],
 )
 def test_it_says_how_an_op_is_handled(name, handling, capsys):

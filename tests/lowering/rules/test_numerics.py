@@ -63,3 +63,16 @@ def test_linear_algebra_needs_no_custom_call():
 def test_gamma_functions_at_extreme_arguments():
     values = torch.tensor([0, 1e-9, 0.5, 30, 2e5, 2.001e5, 1e20, torch.inf], dtype=torch.float64)
     assert_matches_eager(lambda a, x: (a.igamma(x), a.igammac(x), x.polygamma(1)), values[:, None], values)
+
+
+def test_eigenpairs_of_awkward_matrices():
+    eye, scales = torch.eye(5, dtype=torch.float64), 1e3 ** torch.arange(5).double()
+    dense = torch.randn(5, 5, dtype=torch.float64)
+    a = torch.stack([eye * 0, eye, eye.roll(1, 0), dense, dense + dense.T, dense - dense.T, eye * 0 + 1])
+    a = torch.cat([a, (dense * scales / scales[:, None])[None], torch.ones_like(eye).triu()[None]])
+    values, vectors = bridge.compile(torch.linalg.eig)(a)
+    distances = (values[..., None] - torch.linalg.eigvals(a)[:, None]).abs()
+    assert max(distances.amin(1).max(), distances.amin(2).max()) < 1e-13
+    torch.testing.assert_close(a.cdouble() @ vectors, vectors * values[:, None], rtol=1e-11, atol=1e-13)
+    torch.testing.assert_close(torch.linalg.vector_norm(vectors, dim=1), torch.ones(9, 5).double())
+    assert (values[3].imag == 0).sum() == (torch.linalg.eigvals(dense).imag == 0).sum()

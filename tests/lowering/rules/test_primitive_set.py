@@ -9,12 +9,8 @@ prims = torch.ops.prims
 OPS = [find_op(name) for name in operator_names() if name.startswith(("aten::", "prims::"))]
 WITHOUT_RULE = {
     "aten.nonzero.default": "its shape depends on the data",
-    "prims._make_token.default": "only AOTAutograd makes effect tokens",
-    "prims._sink_tokens.default": "only AOTAutograd makes effect tokens",
-    "prims.copy_to.default": "it serves out= in eager; graphs hold aten.copy_",
-    "prims.resize.default": "it serves out= in eager; graphs hold aten.resize_",
-    "prims.maximum_value.default": "it gives a Python number while tracing",
-    "prims.minimum_value.default": "it gives a Python number while tracing",
+    "prims.maximum_value.default": "torch.export cannot trace it",
+    "prims.minimum_value.default": "torch.export cannot trace it",
 }
 
 
@@ -51,3 +47,12 @@ def test_other_prims_match_eager():
 def test_bits_are_reinterpreted_between_widths():
     dtypes = [torch.uint8, torch.int16, torch.int64, torch.complex64]
     assert_matches_eager(lambda x: [(x.view(d), x.view(d).view(torch.int32)) for d in dtypes], torch.randn(3, 4))
+
+
+def test_prims_that_change_a_tensor_or_order_effects():
+    def program(x, y):
+        prims._sink_tokens([prims._make_token()])
+        prims.copy_to(x[1], y)[0].add_(1)
+        return prims.copy_to(prims.resize(y.new_empty(0), [3]), y * 2)
+
+    assert_matches_eager(program, torch.randn(2, 3), torch.randn(3))

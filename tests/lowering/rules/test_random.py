@@ -23,6 +23,8 @@ DRAWS = {
     "randperm": lambda x: torch.randperm(COUNT).diff(),
     "small poisson": lambda x: torch.poisson(x * 3),
     "large poisson": lambda x: torch.poisson(x * 40),
+    "small binomial": lambda x: torch.binomial(x * 12, x * 0.7),
+    "large binomial": lambda x: torch.binomial(x * 90, x * 0.2),
     "gamma": lambda x: torch._standard_gamma(x * 0.4),
     "dirichlet": lambda x: torch._sample_dirichlet(torch.stack([x, 3 * x], 1))[:, 0],
 }
