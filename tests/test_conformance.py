@@ -19,6 +19,7 @@ SLICE = {
     """,
     "float64": "linalg.cholesky logcumsumexp matrix_exp",
     "complex64": "fft.fft2 linalg.solve nn.functional.conv1d",
+    "float64.grad": "fft.rfft linalg.solve_triangular",
     "int64": "gcd kthvalue scatter_reduce.mean",
     "bool": "cummax scatter_add",
     "float16": "nn.functional.layer_norm",
@@ -26,7 +27,6 @@ SLICE = {
     "uint8": "pow",
 }
 REFUSED = {
-    "linalg.ldl_factor": "aten.linalg_ldl_factor",
     "nonzero": "depends on the data",
     "as_strided.partial_views": "storage_offset",
 }

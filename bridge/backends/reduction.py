@@ -257,6 +257,10 @@ for _name in ("bitwise_left_shift", "bitwise_right_shift"):
     _enter(_ops(f"{_name}.Tensor_Scalar"), _respelled(getattr(aten, _name).Tensor))
 
 
+def is_respelled(op: OpOverload) -> bool:
+    return op in _equivalents
+
+
 def primitive_set() -> list[OpOverload]:
     """All that a table can be asked for, custom ops apart. One model needs few of them."""
     others = {*_equivalents, *DRAWS, *ON_HOST}

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from typing import Any
 
 import torch
 
 from bridge import ext  # noqa: F401  It loads the whole compiler, which fills the table.
 from bridge.adapters.torch import OpOverload, decompositions, find_op, is_composite, is_custom, operator_names, schema
+from bridge.backends import reduction
 from bridge.capture.decompose import own_decompositions
 from bridge.capture.functionalize import functional_twin
 from bridge.capture.spelled_out import is_spelled_out
@@ -18,17 +18,10 @@ from bridge.lowering.table import rules
 
 
 def primitive_set() -> str:
-    """What a new backend must implement: the ops with their signatures, then control flow and Python's operators."""
-    signatures = sorted(str(schema(op)) for op in rules if isinstance(op, OpOverload) and not is_custom(op))
-    others = sorted({_name(op) for op in rules if not isinstance(op, OpOverload)})
-    rest = f"Control flow, and functions of run-time numbers: {', '.join(others)}"
-    return "\n".join(
-        [*signatures, "", rest, f"{len(signatures)} primitive overloads. Every other op decomposes, or is refused."]
-    )
-
-
-def _name(target: Any) -> str:
-    return getattr(target, "__name__", str(target))
+    """What a new backend must implement: the ops, with their signatures."""
+    signatures = sorted(str(schema(op)) for op in reduction.primitive_set() if not is_custom(op))
+    ending = f"{len(signatures)} primitive overloads. Every other op is written with these, or is refused."
+    return "\n".join([*signatures, "", ending])
 
 
 def _overloads(text: str) -> list[OpOverload]:
@@ -54,6 +47,10 @@ def _custom(op: OpOverload) -> str:
 
 def handling(op: OpOverload) -> str:
     """The first route that the compiler tries."""
+    if op in reduction.DRAWS or op in reduction.ON_HOST:
+        return "built in: a rule builds its StableHLO, and a backend needs no entry for it"
+    if reduction.is_respelled(op):
+        return "shorthand: a rule builds its StableHLO, and a backend gets it written with primitives"
     if op in rules:
         return "primitive: a rule builds its StableHLO"
     if is_custom(op):

@@ -11,6 +11,7 @@ from bridge.lowering.rules import (
     elementary,
     factorizations,
     fourier,
+    indefinite,
     indexing,
     linear_algebra,
     normalization,

@@ -149,16 +149,6 @@ def _power_of_number(out: Spec, x: Tensor, exponent: Operand) -> Tensor:
     return hlo.convert(simple(x) if simple else _power(x, spread(exponent, out, x.dtype)), out.dtype)
 
 
-@_arithmetic(aten.gcd.default)
-def _greatest_common_divisor(a: Tensor, b: Tensor) -> Tensor:
-    def step(a: Tensor, b: Tensor) -> list[Tensor]:
-        is_done = hlo.compare("EQ", b, 0)
-        return [hlo.select(is_done, a, b), hlo.select(is_done, 0, a % hlo.select(is_done, 1, b))]
-
-    found = hlo.while_loop(lambda _, b: hlo.reduce("or", hlo.compare("NE", b, 0), range(b.ndim)), step, [a, b])[0]
-    return hlo.unary("abs", found) if found.dtype.is_signed else found
-
-
 @rule(aten.nextafter.default)
 def _next_after(out: Spec, a: Tensor, b: Tensor) -> Tensor:
     return hlo.elementwise(functools.partial(hlo.binary, "chlo.next_after"), [spread(a, out), spread(b, out)])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from bridge import hlo
+from bridge.adapters.torch import below_autograd
 from bridge.errors import BridgeError
 
 aten = torch.ops.aten
@@ -82,3 +83,18 @@ def floating(x: Any, other: Any = None) -> torch.dtype:
 def require(holds: torch.Tensor, message: str) -> None:
     """In a decomposition: make the call raise unless every element is true."""
     aten._assert_async.msg(holds.all(), message)
+
+
+def looping(
+    test: Callable[..., torch.Tensor],
+    body: Callable[..., Sequence[torch.Tensor]],
+    start: Sequence[torch.Tensor],
+    given: Sequence[torch.Tensor] = (),
+) -> Sequence[torch.Tensor]:
+    """In a decomposition: a loop. Both functions get the carry and then `given`, and may use no other tensor."""
+
+    def copies(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
+
+    with below_autograd():
+        return torch.ops.higher_order.while_loop(test, lambda *xs: copies(body(*xs)), copies(start), tuple(given))

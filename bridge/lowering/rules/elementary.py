@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.lowering.rules.common import aten, floating, is_integral, wide
+from bridge.lowering.rules.common import aten, floating, is_integral, looping, wide
 from bridge.lowering.table import decomposition
 
 _INTEGER_OF_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -55,6 +55,21 @@ def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
     length = torch.complex(*torch.broadcast_tensors(a.double(), b.double())).abs()
     return torch.where(a.isinf() | b.isinf(), math.inf, length).to(torch.result_type(a, b))
+
+
+@decomposition(aten.gcd.default)
+def _greatest_common_divisor(a: Tensor, b: Tensor) -> Tensor:
+    def step(a: Tensor, b: Tensor) -> list[Tensor]:
+        return [torch.where(b == 0, a, b), a.fmod(torch.where(b == 0, 1, b))]
+
+    dtype = torch.result_type(a, b)
+    return looping(lambda _, b: b.any().bool(), step, torch.broadcast_tensors(a.to(dtype), b.to(dtype)))[0].abs()
+
+
+@decomposition(aten.sign.default)
+def _sign(x: Tensor) -> Tensor:
+    """PyTorch's sign of NaN is 0."""
+    return x.clone() if x.dtype is torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 @decomposition(aten.fmax.default)

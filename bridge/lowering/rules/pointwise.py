@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
-
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.lowering.rules.arithmetic import truncate
@@ -57,12 +55,6 @@ def _abs(out: Spec, x: Tensor) -> Tensor:
 @rule(aten.neg.default)
 def _negate(out: Spec, x: Tensor) -> Tensor:
     return -x
-
-
-@rule(aten.sign.default)
-def _sign(out: Spec, x: Tensor) -> Tensor:
-    # PyTorch's sign of NaN is 0.
-    return x if x.dtype is torch.bool else hlo.convert(x > 0, x.dtype) - hlo.convert(x < 0, x.dtype)
 
 
 @rule(aten.reciprocal.default)

@@ -11,7 +11,7 @@ import torch
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.lowering.rules.arithmetic import divide
-from bridge.lowering.rules.common import aten, axes, prims, wide
+from bridge.lowering.rules.common import at_least_1d, aten, axes, prims, wide
 from bridge.lowering.table import decomposition, rule
 
 Dims = int | Sequence[int] | None
@@ -23,7 +23,8 @@ def _reduce(name: str, out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = F
 
 
 rule(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_reduce, "add"))
-rule(aten.prod.default, aten.prod.dim_int)(functools.partial(_reduce, "multiply"))
+rule(aten.prod.dim_int)(functools.partial(_reduce, "multiply"))
+decomposition(aten.prod.default)(lambda x, *, dtype=None: x.flatten().prod(0, dtype=dtype))
 rule(aten.amax.default, aten.max.default)(functools.partial(_reduce, "maximum"))
 rule(aten.amin.default, aten.min.default)(functools.partial(_reduce, "minimum"))
 
@@ -46,10 +47,9 @@ def _mean(out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = False, **_: An
     return hlo.convert(divide(total, hlo.full(out.shape, count, total.dtype)), out.dtype)
 
 
-def _extreme_with_index(largest: bool, out: Sequence[Spec], x: Tensor, dim: int | None, keepdim: bool) -> list[Tensor]:
+def _extreme_with_index(largest: bool, out: Sequence[Spec], x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     """As in PyTorch, NaN beats every number, and the first of equals wins."""
-    if dim is None or x.ndim == 0:
-        x, dim = hlo.reshape(x, [hlo.numel(x.shape)]), 0
+    x = at_least_1d(x)
     dim %= x.ndim
 
     def better(a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> list[Tensor]:
@@ -64,14 +64,16 @@ def _extreme_with_index(largest: bool, out: Sequence[Spec], x: Tensor, dim: int 
     ]
 
 
-def _index_of_extreme(largest: bool, out: Spec, *args: Any) -> Tensor:
-    return _extreme_with_index(largest, [out], *args)[1]
+def _index_of_extreme(find: Any, x: torch.Tensor, dim: int | None = None, keepdim: bool = False) -> torch.Tensor:
+    if dim is None:
+        return find(x.flatten(), 0).indices.view([1] * x.ndim * keepdim)
+    return find(x, dim, keepdim).indices
 
 
 rule(aten.max.dim)(functools.partial(_extreme_with_index, True))
 rule(aten.min.dim)(functools.partial(_extreme_with_index, False))
-rule(aten.argmax.default)(functools.partial(_index_of_extreme, True))
-rule(aten.argmin.default)(functools.partial(_index_of_extreme, False))
+decomposition(aten.argmax.default)(functools.partial(_index_of_extreme, torch.max))
+decomposition(aten.argmin.default)(functools.partial(_index_of_extreme, torch.min))
 
 
 @decomposition(aten.var.correction)

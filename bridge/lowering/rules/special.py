@@ -14,7 +14,7 @@ import torch
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.lowering.from_jax import call_jax
-from bridge.lowering.rules.common import aten, floating, is_nan, spread, static, wide
+from bridge.lowering.rules.common import aten, floating, looping, spread, static, wide
 from bridge.lowering.table import decomposition, rule
 
 
@@ -130,20 +130,21 @@ def _spherical_bessel(x: torch.Tensor) -> torch.Tensor:
 _CHEBYSHEV = {"t": lambda x: x, "u": lambda x: x + x, "v": lambda x: x + x - 1, "w": lambda x: x + x + 1}
 
 
-def _polynomial(first: Callable[..., Tensor], following: Callable[..., Tensor], out: Spec, x: Any, n: Any) -> Tensor:
+def _polynomial(first: Callable[..., Any], following: Callable[..., Any], x: torch.Tensor, n: torch.Tensor) -> Any:
     """The member of degree `n` of a family that starts with 1 and `first(x)`, and has a three-term recurrence."""
-    x, degree = spread(x, out, wide(out.dtype)), hlo.convert(spread(n, out), torch.int64)
+    dtype = floating(x, n)
+    x, degree = torch.broadcast_tensors(x.to(wide(dtype)), n.to(dtype).long())
 
-    def is_going(k: Tensor, latest: Tensor) -> Tensor:
-        return (degree > k) & ~is_nan(latest)
+    def is_going(k: torch.Tensor, latest: torch.Tensor, degree: torch.Tensor) -> torch.Tensor:
+        return (degree > k) & ~latest.isnan()
 
-    def step(k: Tensor, earlier: Tensor, latest: Tensor) -> list[Tensor]:
-        new = following(x, hlo.convert(k, x.dtype), earlier, latest)
-        return [k + 1, latest, hlo.select(is_going(k, latest), new, latest)]
+    def step(k: Any, earlier: Any, latest: Any, x: Any, degree: Any) -> list[torch.Tensor]:
+        new = following(x, k.to(x.dtype), earlier, latest)
+        return [k + 1, latest, torch.where(is_going(k, latest, degree), new, latest)]
 
-    start = [hlo.constant(1), spread(1, out, x.dtype), first(x)]
-    *_, last = hlo.while_loop(lambda k, _, p: hlo.reduce("or", is_going(k, p), range(x.ndim)), step, start)
-    return hlo.convert(hlo.select(degree > 0, last, hlo.convert(degree >= 0, x.dtype)), out.dtype)
+    start = torch.ones((), dtype=torch.int64), torch.ones_like(x), first(x)
+    *_, last = looping(lambda k, _, latest, x, degree: is_going(k, latest, degree).any(), step, start, (x, degree))
+    return torch.where(degree > 0, last, degree >= 0).to(dtype)
 
 
 def _with_tensors(packet: Any, x: Any, n: Any) -> torch.Tensor:
@@ -164,7 +165,7 @@ _FAMILIES: dict[str, tuple[Any, Any]] = {
 }
 for _name, _family in _FAMILIES.items():
     _op = getattr(aten, f"special_{_name}")
-    rule(_op.default)(functools.partial(_polynomial, *_family))
+    decomposition(_op.default)(functools.partial(_polynomial, *_family))
     decomposition(_op.x_scalar, _op.n_scalar)(functools.partial(_with_tensors, _op))
     if _name.startswith("chebyshev"):
         _twin = getattr(aten, f"special_shifted_{_name}")

@@ -20,7 +20,8 @@ def test_it_lists_the_primitive_set_with_signatures(capsys):
         ("torch.topk", "decomposed by hlo-bridge"),
         ("aten::add_.Tensor", "in place: rewritten as aten.add.Tensor"),
         ("nonzero", "refused: its result's shape depends on the data"),
-        ("linalg.ldl_factor_ex", "refused: it has no rule"),
+        ("_fused_adam.default", "refused: it has no rule"),
+        ("aten.add.Scalar", "shorthand"),
     ],
 )
 def test_it_says_how_an_op_is_handled(name, handling, capsys):

@@ -76,3 +76,13 @@ def test_eigenpairs_of_awkward_matrices():
     torch.testing.assert_close(a.cdouble() @ vectors, vectors * values[:, None], rtol=1e-11, atol=1e-13)
     torch.testing.assert_close(torch.linalg.vector_norm(vectors, dim=1), torch.ones(9, 5).double())
     assert (values[3].imag == 0).sum() == (torch.linalg.eigvals(dense).imag == 0).sum()
+
+
+def test_ldl_chooses_lapacks_pivots_for_indefinite_matrices():
+    def program(a, b):
+        packed, pivots = linalg.ldl_factor(a, hermitian=True)
+        return packed, pivots, linalg.ldl_solve(packed, pivots, b, hermitian=True)
+
+    a, b = torch.randn(2, 8, 6, 6, dtype=torch.complex128)
+    assert (program(a + a.mH, b)[1] < 0).any()
+    assert_matches_eager(program, a + a.mH, b)
