@@ -189,7 +189,8 @@ def size_rules(
     ]
     bounded = {s for size, given in declared if getattr(given, "min", None) is not None for s in size.free_symbols}
     is_open = {s: getattr(given, "max", None) is None for size, given in declared for s in size.free_symbols}
-    ranges, narrowed = [], []
+    ranges: list[str] = []
+    narrowed: list[str] = []
     for symbol, name in symbols.items():
         bounds = exported.range_constraints.get(symbol) or environment.var_to_range[symbol]
         lower = 0 if dynamic and symbol not in bounded and bounds.lower == 2 else bounds.lower

@@ -26,8 +26,8 @@ def _written_storages(graph: fx.Graph) -> Iterator[int]:
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int] | None:
-    order = sorted(range(tensor.ndim), key=lambda dim: -optimization_hint(tensor.stride(dim)))
     sizes, strides = ([optimization_hint(n) for n in numbers] for numbers in (tensor.shape, tensor.stride()))
+    order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
     return order if torch.empty_strided(sizes, strides, device="meta").permute(order).is_contiguous() else None
 
 

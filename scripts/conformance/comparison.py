@@ -38,7 +38,8 @@ def _spectrum(values: torch.Tensor) -> torch.Tensor:
 
 
 def _eigenpairs(sample: Sample, values: torch.Tensor, vectors: torch.Tensor) -> Results:
-    rebuilt = torch.linalg.solve(vectors.cdouble(), vectors.cdouble() * values.unsqueeze(-2), left=False)
+    basis = vectors.to(torch.complex128)
+    rebuilt = torch.linalg.solve(basis, basis * values.unsqueeze(-2), left=False)
     return [_spectrum(values), rebuilt.to(values.dtype), torch.linalg.vector_norm(vectors, dim=-2)]
 
 
