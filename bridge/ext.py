@@ -25,6 +25,7 @@ from bridge.ops.effects import check, random_bits, random_uniform
 from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
 from bridge.ops.parsing import parse_module
 from bridge.ops.registry import arguments_of, build_op, declare_op
+from bridge.ops.splitting import device_count, split_over_devices
 from bridge.runtime.folding import evaluate
 from bridge.runtime.memory import format_bytes, require_memory
 
@@ -51,6 +52,7 @@ __all__ = [
     "check",
     "declare_op",
     "describe",
+    "device_count",
     "element_type",
     "evaluate",
     "example",
@@ -79,6 +81,7 @@ __all__ = [
     "replace",
     "require_memory",
     "source_line",
+    "split_over_devices",
     "store_as_tensors",
     "torch_dtype",
     "trip_count",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from bridge import ext
 from bridge.ext import ir
 from dialects.quantum import backward, forward, gradients, lowering, modifiers, optimize, shifts  # noqa: F401  Imports enter rules.
@@ -13,7 +15,7 @@ from dialects.quantum.portable import PortableSimulator
 @ext.register_pass("quantum-to-stablehlo")
 def to_stablehlo(module: ir.Operation) -> None:
     """Simulate registers in StableHLO alone."""
-    lowering.lower(module, PortableSimulator)
+    lowering.lower(module, functools.partial(PortableSimulator, devices=ext.device_count(module)))
 
 
 @ext.register_pass("quantum-to-native")

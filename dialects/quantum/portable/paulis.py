@@ -1,0 +1,46 @@
+"""Pauli words on amplitudes of shape (copies, 2^qubits), one pass for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from bridge import hlo
+from dialects.quantum.portable.algebra import overlap, repeat
+from dialects.quantum.portable.basis import Basis
+from dialects.quantum.schedule import integer_table
+from dialects.quantum.simulator import Pauli, Tensor
+
+
+class Terms:
+    def __init__(self, terms: Sequence[Pauli], basis: Basis) -> None:
+        self._table = integer_table([(term.flips, term.signs, term.ys) for term in terms], 3)
+        self._count, self._basis = len(terms), basis
+        self._are_diagonal = not any(term.flips for term in terms)
+
+    def _times(self, term: hlo.Size, state: Tensor) -> Tensor:
+        row = hlo.pick(self._table, 0, term)
+        flips, signs = (self._basis.index_mask(hlo.pick(row, 0, column)) for column in (0, 1))
+        is_negated = hlo.compare("NE", hlo.unary("popcnt", (self._basis.index() ^ flips) & signs) & 1, 0)
+        if self._are_diagonal:
+            return hlo.select(is_negated, -state, state)
+        phase = hlo.pick(hlo.constant([1, 1j, -1, -1j], state.dtype), 0, hlo.pick(row, 0, 2) & 3)
+        return self._basis.flipped(state, flips) * hlo.select(is_negated, -phase, phase)
+
+    def add_to(self, start: Tensor, weights: Tensor, state: Tensor) -> Tensor:
+        """`start` + Σ weight P |state⟩."""
+
+        def add_term(k: hlo.Size, total: Tensor) -> list[Tensor]:
+            return [total + hlo.convert(hlo.narrow(weights, 1, k, 1), state.dtype) * self._times(k, state)]
+
+        return repeat(self._count, add_term, start)[0]
+
+    def overlaps(self, bra: Tensor, ket: Tensor) -> Tensor:
+        """Re ⟨bra|P|ket⟩ for each term."""
+
+        def one_term(k: hlo.Size, values: Tensor) -> list[Tensor]:
+            value = hlo.unary("real", overlap(bra, self._times(k, ket)))
+            return [hlo.update_slice(values, hlo.unsqueeze(value, 1), [0, k])]
+
+        return repeat(self._count, one_term, hlo.full((ket.shape[0], self._count), 0, torch.float64))[0]
