@@ -1,46 +1,66 @@
-"""Compiling for several of JAX's devices at once, through jaxlib's private modules."""
+"""A StableHLO module as the body of a `jax.jit`, which sees to partitioning, processes and platforms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jaxlib import _jax, xla_client
+from jax._src import config
+from jax._src.interpreters import mlir
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func, sdy, stablehlo
 
-from bridge.adapters.jax import buffer_maker
+_PRODUCTS = ("stablehlo.dot_general", "stablehlo.convolution")
 
-
-class PartitionedProgram:
-    """Portable StableHLO with `mhlo.sharding` on its arguments, whose results every device holds whole."""
-
-    def __init__(self, artifact: bytes, devices: Sequence[Any]) -> None:
-        options = xla_client.CompileOptions()
-        build = options.executable_build_options
-        build.num_replicas, build.num_partitions, build.use_spmd_partitioning = 1, len(devices), len(devices) > 1
-        build.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id for device in devices]]))
-        self._loaded = devices[0].client.compile_and_load(artifact, xla_client.DeviceList(tuple(devices)), options)
-
-    def bytes_needed(self) -> int:
-        """On each device, by XLA's own analysis."""
-        statistics = self._loaded.get_compiled_memory_stats()
-        return statistics.temp_size_in_bytes + statistics.output_size_in_bytes
-
-    def __call__(self, buffers: Sequence[Any]) -> list[Any]:
-        """The results on the host, as DLPack capsules."""
-        results = self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
-        arrays = [np.array(shards[0]) for shards in results]
-        return [_jax.buffer_to_dlpack_managed_tensor(buffer_maker(x.shape, x.dtype)(x)) for x in arrays]
+_module_call = Primitive("hlo_bridge_module")
+_module_call.multiple_results = True
+_module_call.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(y.shape, y.dtype) for y in results])
 
 
-def distributor(devices: Sequence[Any], *, is_split: bool) -> Callable[[np.ndarray], Any]:
-    """A function that gives each device of this process its rows of an array, or all of it."""
-    rows = jax.sharding.PartitionSpec("batch") if is_split else jax.sharding.PartitionSpec()
-    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(np.array(devices), ("batch",)), rows)
+def _constrain(op: Any, dim: int, mesh: jax.sharding.Mesh) -> None:
+    (axis,), rank = mesh.axis_names, op.result.type.rank
+    dims = ", ".join(f'{{"{axis}"}}' if k == dim else "{}" for k in range(rank))
+    sharding = ir.Attribute.parse(f'#sdy.sharding<mesh<["{axis}"={mesh.size}]>, [{dims}]>')
+    with ir.InsertionPoint(op), op.location:
+        constraint = sdy.ShardingConstraintOp(op.operands[0], sharding)
+    op.result.replace_all_uses_with(constraint.result)
 
-    def distribute(array: np.ndarray) -> Any:
-        with jax.enable_x64(True):
-            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    return distribute
+def _lower(context: Any, *arguments: Any, artifact: bytes, mark: str, mesh: Any, results: Any) -> Any:
+    outer = context.module_context
+    module = stablehlo.deserialize_portable_artifact(outer.context, artifact)
+
+    def adapt(op: Any) -> Any:
+        if mark in op.attributes:
+            _constrain(op, op.attributes[mark].value, mesh)
+        elif op.name in _PRODUCTS:
+            # A GPU would otherwise round float32 factors to ten bits.
+            op.attributes["precision_config"] = ir.ArrayAttr.get([stablehlo.PrecisionAttr.get("HIGHEST")] * 2)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(adapt)
+    types = ir.SymbolTable(module.operation)["main"].type.results
+    name = mlir.merge_mlir_modules(outer.module, "program", module, dst_symtab=outer.symbol_table)
+    return func.CallOp(types, name, list(arguments)).results
+
+
+mlir.register_lowering(_module_call, _lower)
+
+
+def compile_partitioned(
+    artifact: bytes,
+    mark: str,
+    mesh: jax.sharding.Mesh,
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    results: Sequence[jax.ShapeDtypeStruct],
+) -> jax.stages.Compiled:
+    """The result of each op with the attribute `mark` is split along the dimension that it names. The partitioner
+    chooses for the results, and for the arguments that have no sharding."""
+
+    def program(*arrays: Any) -> Any:
+        return _module_call.bind(*arrays, artifact=artifact, mark=mark, mesh=mesh, results=tuple(results))
+
+    with jax.enable_x64(True), jax.set_mesh(mesh), config.use_shardy_partitioner(True):
+        return jax.jit(program, keep_unused=True).lower(*arguments).compile()

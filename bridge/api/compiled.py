@@ -17,7 +17,7 @@ from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options, is_native
 from bridge.api.program import MOST_PROGRAMS, DynamicProgram, Program
 from bridge.api.sources import export, of_users_program, require_callable
-from bridge.backends.placement import capturing_on_host, on_host
+from bridge.backends.placement import capturing_on_host, for_capture
 from bridge.capture.convention import Template, signature_of
 from bridge.capture.dynamic import DynamicSizes
 from bridge.capture.environment import Environment
@@ -89,12 +89,12 @@ class CompiledFunction:
         with mlir_context():
             environment, entries = self._refresh()
             for position, tensor in enumerate(tensors):
-                require_dense_cpu(f"input {position}", on_host(tensor))
+                require_dense_cpu(f"input {position}", for_capture(tensor))
 
             def entry_for(key: Hashable, **how: Any) -> _Entry:
                 entry = entries.pop(key, None)
                 if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
-                    with capturing_on_host(environment.tensors.values()):
+                    with capturing_on_host(environment.tensors.values(), tensors):
                         captured = capture(self.__wrapped__, args, kwargs, environment, **how)
                     program = of_users_program(captured, self._options, self._target).compile(self._target)
                     entry = _Entry(program, _types(list(captured.weights.values())), captured.depends_on_strides)

@@ -39,7 +39,8 @@ from bridge.lowering.torch_dialect import to_torch_dialect
 from bridge.ops.dialects import dialect_stages, dialects_of
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import Executable, Parameter, libraries_of, parameters_of
-from bridge.runtime.mesh import MeshExecutable, mesh_of
+from bridge.runtime.mesh import Mesh, mesh_of
+from bridge.runtime.mesh_executable import MeshExecutable
 from bridge.runtime.refinement import refined
 from bridge.saving.programs import Saved, write_program
 
@@ -60,6 +61,8 @@ class Exported:
         self._captured = captured
         self._options = options
         self._target: str | None = None
+        self._saves_from: int | None = None
+        """In a forward program, the position of the first result that is only for the backward one."""
         self._pipeline = options.pipeline()
         self._modules: dict[str, ir.Operation] = {}
         self.sizes = captured.sizes if captured else signature.size_rules(hybrid)
@@ -218,7 +221,9 @@ class Exported:
         derived = dataclasses.replace(self._options, keep_whole=())
         with mlir_context():
             derive = functools.partial(Exported.of, options=derived, target=self._target)
-            return Derivative(self._captured, wanted, self._options.gradient, derive)
+            derivative = Derivative(self._captured, wanted, self._options.gradient, derive)
+        derivative.forward._saves_from = len(derivative.split.is_active)
+        return derivative
 
     def as_seen_by(self, target: str) -> Exported:
         """The program after the decomposition and the transforms of a user's backend; else itself."""
@@ -252,6 +257,13 @@ class Exported:
         program.mlir = shown.mlir
         return program
 
+    def _on_mesh(self, optimized: ir.Operation, mesh: Mesh, shapes: Any = None) -> MeshExecutable:
+        if mesh.splits_state:
+            module = self._pipeline.lowered(mesh.announced_in(optimized), native=False)
+        else:
+            module = self._module("stablehlo")
+        return MeshExecutable(module if shapes is None else refined(module, shapes), mesh, self._saves_from)
+
     def compile(self, target: Any = "cpu", *, quiet: bool = False) -> Program:
         """`quiet` leaves out the warning about calls back."""
         stage = "runtime" if is_native(target) else "stablehlo"
@@ -267,7 +279,7 @@ class Exported:
                 module, callbacks = lowered_for(target, self._module("optimized"), self._pipeline)
                 program = kind(self, Executable(module), callbacks, target)
             elif mesh := mesh_of(target):
-                program = kind(self, MeshExecutable(self._module(stage), mesh), [], target)
+                program = kind(self, self._on_mesh(self._module("optimized"), mesh), [], target)
             else:
                 for dialect in dialects_of(self._module("optimized")):
                     if dialect.check_runnable:
@@ -284,10 +296,12 @@ class Exported:
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         if self._captured is not None:
             return Exported.of(specialize(self._captured, sizes), self._options, target).compile(target)
-        if find_backend(target) or isinstance(target, Target) or mesh_of(target):
+        if find_backend(target) or isinstance(target, Target):
             raise BridgeError(f"the target {target} takes no dynamic IR", fix="export the program with fixed sizes")
         with mlir_context():
             _require_values(self._modules["hybrid"])
+            if mesh := mesh_of(target):
+                return Program(self, self._on_mesh(self._module("optimized"), mesh, shapes), [])
             return Program(self, Executable(refined(self._module("stablehlo"), shapes)), self._callbacks("stablehlo"))
 
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from bridge.api.gradients import Gradients, refuse_transforms
-from bridge.backends.placement import Placed, on_host, together
+from bridge.backends.placement import Placed, for_capture, together
 from bridge.capture.failures import InferenceOnlyError
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
-from bridge.runtime.executable import Executable
+from bridge.runtime.executable import Callee
 
 if TYPE_CHECKING:
     from bridge.api.exported import Exported
@@ -24,7 +24,7 @@ MOST_PROGRAMS = 64
 class Program:
     """An exported program, compiled for one target. Call it with arguments like those it was exported with."""
 
-    def __init__(self, exported: Exported, executable: Executable, callbacks: list[str], target: Any = "xla") -> None:
+    def __init__(self, exported: Exported, executable: Callee, callbacks: list[str], target: Any = "xla") -> None:
         self.exported = exported
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""
@@ -82,7 +82,7 @@ class DynamicProgram(Program):
         program = self._by_shapes.get(shapes)
         if program is None:
             for parameter, tensor in zip(self._parameters, tensors, strict=True):
-                parameter.check(on_host(tensor))
+                parameter.check(for_capture(tensor))
             with mlir_context():
                 program = self._by_shapes[shapes] = self.exported.compile_for([t.shape for t in tensors], self._target)
                 while len(self._by_shapes) > MOST_PROGRAMS:

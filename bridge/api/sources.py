@@ -56,7 +56,7 @@ def export(
             return of_users_program(adopt_exported(f), chosen)
         require_callable(f)
         environment = Environment(f)
-        with capturing_on_host(environment.tensors.values()):
+        with capturing_on_host(environment.tensors.values(), (args, kwargs)):
             captured = capture(f, args, kwargs or {}, environment, dynamic_shapes=chosen.dynamic_shapes)
         return of_users_program(captured, chosen)
 

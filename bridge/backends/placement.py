@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridge.adapters import torch_device
 from bridge.adapters.torch import pytree
+from bridge.adapters.torch_deferred import Deferred
 from bridge.errors import BridgeError
 
 
@@ -39,7 +40,7 @@ def on_host(value: Any) -> Any:
 def on_device(value: Any) -> Any:
     """A CPU tensor that nothing else uses as a device tensor on the same memory."""
     assert registration.device is not None
-    if not isinstance(value, torch.Tensor) or not value.is_cpu:
+    if not isinstance(value, torch.Tensor) or not value.is_cpu or isinstance(value, Deferred):
         return value
     if value.layout is not torch.strided or value.is_quantized or value.is_nested:
         raise BridgeError(f"the device {registration.device.type} has only dense tensors", fix="do this on the CPU")
@@ -65,22 +66,34 @@ class Placed:
 
 def together(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> Sequence[torch.Tensor]:
     """All gradients come back on the device, so a CPU input that wants one is moved there, where autograd sees it."""
-    if registration.device is None or not any(map(is_on_device, tensors)):
+    device = next((x.device for x in tensors if _is_elsewhere(x)), None)
+    if device is None:
         return tensors
-    return [x.to(registration.device) if x.requires_grad and k not in written else x for k, x in enumerate(tensors)]
+    return [x.to(device) if x.requires_grad and k not in written else x for k, x in enumerate(tensors)]
 
 
-class _DeviceAsCpu(TorchFunctionMode):
+def _is_elsewhere(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu and (value.is_cuda or is_on_device(value))
+
+
+def for_capture(value: Any) -> Any:
+    """`on_host`, and a CUDA tensor as a copy on the CPU."""
+    return value.detach().cpu() if isinstance(value, torch.Tensor) and value.is_cuda else on_host(value)
+
+
+class _DevicesAsCpu(TorchFunctionMode):
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__()
+        self.names = names
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        assert registration.device is not None
-        name = registration.device.type
-        if getattr(func, "__name__", None) == name:
+        if getattr(func, "__name__", None) in self.names:
             return args[0]
 
         def moved(value: Any) -> Any:
-            is_named = isinstance(value, str | torch.device) and str(value).partition(":")[0] == name
+            is_named = isinstance(value, str | torch.device) and str(value).partition(":")[0] in self.names
             return _CPU if is_named else value
 
         kwargs = dict(kwargs or {})
@@ -90,18 +103,19 @@ class _DeviceAsCpu(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def capturing_on_host(weights: Iterable[torch.Tensor]) -> Iterator[None]:
-    """A program is captured as for the CPU: meanwhile, its weights and the device's name stand for the CPU's."""
-    if registration.device is None:
+def capturing_on_host(weights: Iterable[torch.Tensor], inputs: Any = ()) -> Iterator[None]:
+    """A program is captured as for the CPU: meanwhile, its weights and their device's name stand for the CPU's."""
+    weights = [weight for weight in weights if _is_elsewhere(weight)]
+    names = {x.device.type for x in (*weights, *pytree.tree_leaves(inputs)) if _is_elsewhere(x)}
+    names |= {registration.device.type} if registration.device else set()
+    if not names:
         yield
         return
-    originals = [
-        (weight, weight.data, weight.grad if weight.is_leaf else None) for weight in weights if is_on_device(weight)
-    ]
+    originals = [(weight, weight.data, weight.grad if weight.is_leaf else None) for weight in weights]
     try:
         for weight, data, _ in originals:
-            weight.data, weight.grad = on_host(data), None
-        with _DeviceAsCpu():
+            weight.data, weight.grad = for_capture(data), None
+        with _DevicesAsCpu(names):
             yield
     finally:
         for weight, data, grad in originals:

@@ -49,6 +49,9 @@ class Parameter:
 
     def check(self, tensor: Any) -> None:
         require_dense_cpu(self.name, tensor)
+        self.check_type(tensor)
+
+    def check_type(self, tensor: torch.Tensor) -> None:
         if tensor.dtype is not self.dtype or (tensor.shape != self.shape and not self.fits(tensor.shape)):
             wanted = describe(self.shape, self.dtype)
             raise BridgeError(
@@ -125,44 +128,20 @@ def refuse_aliases(parameters: Sequence[Parameter], tensors: Sequence[torch.Tens
             raise BridgeError(cause, fix="pass a .clone() for one of them")
 
 
-class Executable:
-    """Takes a tensor for each of `parameters`, updates those that the program mutates, and returns its results."""
+class Callee:
+    """What `main` says of its arguments and results, and what a caller must do about it after the call."""
 
     def __init__(self, module: ir.Operation) -> None:
         arguments, results = signature.roles(main_function(module))
         self.parameters = parameters_of(module)
-        self._program = self._compiled(module)
-        self.bytes_needed = self._program.bytes_needed()
-        """For results and intermediate values, by XLA's own account."""
-        self._lenders = [self._lender(k, p.shape, numpy_dtype(p.dtype)) for k, p in enumerate(self.parameters)]
-        self._lend_seed = self._lender(-1, (), "int64") if len(arguments) > len(self.parameters) else None
+        self._has_seed = len(arguments) > len(self.parameters)
         self._has_status = bool(results) and signature.STATUS in results[-1]
         self.written = [roles[signature.WRITES].value for roles in results if signature.WRITES in roles]
         self._numbers = [position for position, roles in enumerate(results) if signature.NUMBER in roles]
         checks = module.attributes.get(signature.CHECKS, ())
         self._checks = [{entry.name: entry.attr.value for entry in check} for check in checks]
 
-    def _compiled(self, module: ir.Operation) -> Any:
-        return _compile(module)
-
-    def _lender(self, position: int, shape: Sequence[Any], dtype: Any) -> Any:
-        return buffer_maker(shape, dtype)
-
-    def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
-        if activity.inside_callback:
-            raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
-        for parameter, tensor in zip(self.parameters, tensors, strict=True):
-            parameter.check(tensor)
-        if self.written:
-            refuse_aliases(self.parameters, tensors, self.written)
-        buffers = [lend(to_numpy(tensor)) for lend, tensor in zip(self._lenders, tensors, strict=True)]
-        if self._lend_seed:
-            buffers.append(self._lend_seed((new_seed() if seed is None else seed).numpy()))
-        thread_count.value = torch.get_num_threads()
-        try:
-            results: list[Any] = [from_dlpack(capsule) for capsule in self._program(buffers)]
-        except XlaError as error:
-            raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
+    def _finished(self, results: list[Any], tensors: Sequence[torch.Tensor]) -> list[Any]:
         if self._has_status:
             self._raise_on_failure(*results.pop().tolist())
         if self.written:
@@ -180,3 +159,32 @@ class Executable:
             check = self._checks[number - 1]
             where = SourceLine(check["file"], check["line"]) if "file" in check else None
             raise failure(check["message"], check["error"], value).at(where)
+
+
+class Executable(Callee):
+    """Takes a tensor for each of `parameters`, updates those that the program mutates, and returns its results."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        super().__init__(module)
+        self._program = _compile(module)
+        self.bytes_needed = self._program.bytes_needed()
+        """For results and intermediate values, by XLA's own account."""
+        self._lenders = [buffer_maker(p.shape, numpy_dtype(p.dtype)) for p in self.parameters]  # type: ignore[arg-type]
+        self._lend_seed = buffer_maker((), "int64") if self._has_seed else None
+
+    def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
+        if activity.inside_callback:
+            raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
+        for parameter, tensor in zip(self.parameters, tensors, strict=True):
+            parameter.check(tensor)
+        if self.written:
+            refuse_aliases(self.parameters, tensors, self.written)
+        buffers = [lend(to_numpy(tensor)) for lend, tensor in zip(self._lenders, tensors, strict=True)]
+        if self._lend_seed:
+            buffers.append(self._lend_seed((new_seed() if seed is None else seed).numpy()))
+        thread_count.value = torch.get_num_threads()
+        try:
+            results: list[Any] = [from_dlpack(capsule) for capsule in self._program(buffers)]
+        except XlaError as error:
+            raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
+        return self._finished(results, tensors)

@@ -8,30 +8,36 @@ import torch
 import bridge
 from tests.helpers import run_python
 
-SCRIPT = "tests/runtime/on_mesh.py"
+only_in_interop = pytest.mark.skipif("TWO_PROCESSES" not in os.environ, reason="`make interop` runs this")
 
 
-def assert_each_device_holds_its_share(done):
+def assert_passes(*arguments):
+    done = run_python("tests/runtime/on_mesh.py", *arguments, JAX_PLATFORMS="cpu")
     assert done.returncode == 0, done.stderr
-    shares = [float(line) for line in done.stdout.splitlines()[-2:]]
-    # A quarter, and what every device holds whole: weights, tables and results.
-    assert len(shares) == 2 and max(shares) < 0.3, shares
 
 
-def test_four_devices_equal_one_and_a_missing_gpu_is_named():
-    assert_each_device_holds_its_share(run_python(SCRIPT, JAX_PLATFORMS="cpu"))
+def test_four_devices_equal_one_and_hold_their_shares():
+    assert_passes("network,register,complaints")
 
 
-@pytest.mark.skipif("TWO_PROCESSES" not in os.environ, reason="`make interop` runs this")
+@only_in_interop
+def test_four_devices_with_every_kind_of_op():
+    assert_passes("more_registers,more_batches")
+
+
+@only_in_interop
 def test_two_processes_equal_one_device():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with ThreadPoolExecutor(2) as pool:
-        for done in pool.map(lambda process: run_python(SCRIPT, port, process, JAX_PLATFORMS="cpu"), range(2)):
-            assert_each_device_holds_its_share(done)
+        list(pool.map(lambda process: assert_passes("network,batch,register,more_registers", port, process), range(2)))
 
 
-def test_a_mesh_takes_only_jax_devices():
-    with pytest.raises(bridge.BridgeError, match="distinct JAX devices"):
-        bridge.Mesh([torch.device("cpu")])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"devices": [torch.device("cpu")]}, "distinct JAX devices"), ({"split": "rows"}, "cannot split 'rows'")],
+)
+def test_a_mesh_refuses_bad_arguments(arguments, message):
+    with pytest.raises(bridge.BridgeError, match=message):
+        bridge.Mesh(**arguments)

@@ -23,9 +23,11 @@ def repeat(count: hlo.Size, body: Callable[..., Sequence[Tensor]], *carry: Tenso
     return hlo.for_loop(count, body, carry)
 
 
-def overlap(a: Tensor, b: Tensor) -> Tensor:
-    """Σ conj(a) b over the last dimension, in complex128."""
-    return hlo.reduce("add", hlo.convert(hlo.conjugate(a) * b, torch.complex128), [a.ndim - 1])
+def overlaps(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """Σ conj(a) b over the last dimension for each pair, in complex128 and in one pass."""
+    products, count = [hlo.convert(hlo.conjugate(a) * b, torch.complex128) for a, b in pairs], len(pairs)
+    last = products[0].ndim - 1
+    return hlo.reduce_many(products, [0] * count, [last], lambda *xs: [xs[k] + xs[count + k] for k in range(count)])
 
 
 def conjugate_transpose(matrix: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Moving amplitudes about, in ways that XLA's partitioner carries out without gathering them on one device.
 
-A *place* is a bit of an amplitude's index, counted from the most significant. Between runs of gates, wire w has place w.
-If the register is split, its first places are *outer*: they number the device. Only two things ever move data: a gather
-within each device's share, and the reversal of one outer place, for which pairs of devices trade shares.
+A *place* is a bit of an amplitude's index, counted from the most significant. Between runs of gates, wire w has
+place w. If the register is split, its first places are *outer*: they number the device. Only two things ever move data:
+a gather within each device's share, and the reversal of one outer place, for which pairs of devices trade shares.
 """
 
 from __future__ import annotations
@@ -29,6 +29,25 @@ def _least(where: Tensor, places: Tensor) -> Tensor:
     return hlo.reduce("minimum", hlo.select(where, places, _NONE), [0])
 
 
+def _tabulated(bits: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """For each index of so many bits, a `function` that distributes over `|`.
+
+    Two tables of half as many bits cost next to nothing, where XLA would keep one whole table outside a loop.
+    """
+    low = bits // 2
+    table = hlo.unsqueeze(function(hlo.iota([2 ** (bits - low)]) << low), 1) | function(hlo.iota([2**low]))
+    return hlo.reshape(table, [2**bits])
+
+
+def _moved_bits(bits: int, source: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each index, the number that has its bit `source[k]` as bit `target[k]`."""
+
+    def moved(index: Tensor) -> Tensor:
+        return hlo.convert(hlo.reduce("or", ((hlo.unsqueeze(index, 1) >> source) & 1) << target, [1]), dtype)
+
+    return _tabulated(bits, moved)
+
+
 @dataclasses.dataclass(frozen=True)
 class Basis:
     """The last dimension of a tensor of amplitudes. Any `places` is a vector with the place of each wire."""
@@ -42,9 +61,6 @@ class Basis:
 
     def wires(self) -> Tensor:
         return hlo.iota([self.qubits])
-
-    def index(self) -> Tensor:
-        return self.split(hlo.iota([2**self.qubits]))
 
     def split(self, x: Tensor, dim: int = -1) -> Tensor:
         return ext.split_over_devices(x, x.ndim + dim) if self.outer else x
@@ -63,7 +79,14 @@ class Basis:
         return hlo.reduce("or", bits << (self.qubits - 1 - (self.wires() if places is None else places)), [0])
 
     def has_all(self, index_mask: Tensor) -> Tensor:
-        return hlo.compare("EQ", self.index() & index_mask, index_mask)
+        return hlo.compare("EQ", self._bits_of(index_mask), index_mask)
+
+    def is_odd(self, index_mask: Tensor) -> Tensor:
+        """For each index, whether it has an odd number of these bits."""
+        return hlo.compare("NE", hlo.unary("popcnt", self._bits_of(index_mask)) & 1, 0)
+
+    def _bits_of(self, index_mask: Tensor) -> Tensor:
+        return self.split(_tabulated(self.qubits, lambda index: index & index_mask))
 
     def _gathered(self, x: Tensor, sources: Tensor) -> Tensor:
         return self.joined(take(self.shares(x, 2**self.inner), sources), 1)
@@ -93,28 +116,17 @@ class Basis:
         def exchange(x: Tensor, places: Tensor) -> list[Tensor]:
             a, b = next_pair(places)
             both = (1 << (self.qubits - 1 - a)) | (1 << (self.qubits - 1 - b))
-            differ = hlo.compare("EQ", hlo.unary("popcnt", self.index() & both), 1)
             is_moved = hlo.compare("EQ", places, a) | hlo.compare("EQ", places, b)
-            return [hlo.select(differ, self.flipped(x, both), x), hlo.select(is_moved, a + b - places, places)]
+            swapped = hlo.select(self.is_odd(both), self.flipped(x, both), x)
+            return [swapped, hlo.select(is_moved, a + b - places, places)]
 
         if not self.outer:
             return x, places
         return hlo.while_loop(lambda _, places: next_pair(places)[0] < _NONE, exchange, [x, places])
 
-    def _moved_bits(self, count: int, source: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
-        """For each index of `count` bits, the number that has its bit `source[k]` as bit `target[k]`."""
-
-        def moved(index: Tensor) -> Tensor:
-            return hlo.convert(hlo.reduce("or", ((hlo.unsqueeze(index, 1) >> source) & 1) << target, [1]), dtype)
-
-        # Two tables of half as many bits cost next to nothing.
-        low = count // 2
-        halves = hlo.unsqueeze(moved(hlo.iota([2 ** (count - low)]) << low), 1) | moved(hlo.iota([2**low]))
-        return hlo.reshape(halves, [2**count])
-
     def _rearranged_inside(self, x: Tensor, old: Tensor, new: Tensor) -> Tensor:
         last = self.qubits - 1
-        return self._gathered(x, self._moved_bits(self.inner, last - new, last - old, self._index_dtype))
+        return self._gathered(x, _moved_bits(self.inner, last - new, last - old, self._index_dtype))
 
     def rearranged(self, x: Tensor, old: Tensor, new: Tensor) -> Tensor:
         """Amplitudes whose wires are in the places `old`, with them in the places `new`."""
@@ -151,5 +163,5 @@ class Basis:
     def outcomes(self, wires: Sequence[Wire]) -> Tensor:
         """For each index, the number that the bits of `wires` spell."""
         last, places = self.qubits - 1, self.places_with(wires)
-        moved = self.split(self._moved_bits(self.qubits, last - self.wires(), last - places, torch.int64))
+        moved = self.split(_moved_bits(self.qubits, last - self.wires(), last - places, torch.int64))
         return moved >> (self.qubits - len(wires))

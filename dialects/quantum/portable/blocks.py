@@ -1,7 +1,7 @@
 """A run of steps as blocks, each one gather and one matrix product over the state.
 
-The blocks' matrices are multiplied out at run time, many blocks at once. All of it is loops over tables, so the IR is the
-same for any number of gates, and a wire may be known only at run time.
+The blocks' matrices are multiplied out at run time, many blocks at once. All of it is loops over tables, so the IR is
+the same for any number of gates, and a wire may be known only at run time.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from bridge import hlo
-from dialects.quantum.portable.algebra import overlap, repeat
+from dialects.quantum.portable.algebra import repeat
 from dialects.quantum.portable.basis import Basis
 from dialects.quantum.schedule import integer_table
 from dialects.quantum.simulator import Pauli, Tensor
@@ -22,11 +22,10 @@ class Terms:
     def _times(self, term: hlo.Size, state: Tensor) -> Tensor:
         row = hlo.pick(self._table, 0, term)
         flips, signs = (self._basis.index_mask(hlo.pick(row, 0, column)) for column in (0, 1))
-        is_negated = hlo.compare("NE", hlo.unary("popcnt", (self._basis.index() ^ flips) & signs) & 1, 0)
-        if self._are_diagonal:
-            return hlo.select(is_negated, -state, state)
-        phase = hlo.pick(hlo.constant([1, 1j, -1, -1j], state.dtype), 0, hlo.pick(row, 0, 2) & 3)
-        return self._basis.flipped(state, flips) * hlo.select(is_negated, -phase, phase)
+        turns = hlo.pick(row, 0, 2) + 2 * hlo.unary("popcnt", flips & signs)  # Signs are those before the flip.
+        phase = hlo.pick(hlo.constant([1, 1j, -1, -1j], state.dtype), 0, turns & 3)
+        flipped = state if self._are_diagonal else self._basis.flipped(state, flips)
+        return flipped * hlo.select(self._basis.is_odd(signs), -phase, phase)
 
     def add_to(self, start: Tensor, weights: Tensor, state: Tensor) -> Tensor:
         """`start` + Σ weight P |state⟩."""
@@ -40,7 +39,9 @@ class Terms:
         """Re ⟨bra|P|ket⟩ for each term."""
 
         def one_term(k: hlo.Size, values: Tensor) -> list[Tensor]:
-            value = hlo.unary("real", overlap(bra, self._times(k, ket)))
+            # XLA would keep the bra's conjugate outside the loop, as one more state.
+            products = hlo.unary("real", bra * hlo.conjugate(self._times(k, ket)))
+            value = hlo.reduce("add", hlo.convert(products, torch.float64), [1])
             return [hlo.update_slice(values, hlo.unsqueeze(value, 1), [0, k])]
 
         return repeat(self._count, one_term, hlo.full((ket.shape[0], self._count), 0, torch.float64))[0]

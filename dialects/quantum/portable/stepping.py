@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from bridge import hlo
-from dialects.quantum.portable.algebra import conjugate_transpose, overlap
+from dialects.quantum.portable.algebra import conjugate_transpose, overlaps
 from dialects.quantum.schedule import Schedule, real_entries
 from dialects.quantum.simulator import COTANGENT, STATE, Tensor
 
@@ -44,6 +44,6 @@ class Mixing:
         other = self.partners(same)
         zero, one = (hlo.select(self.is_active & side, after, 0) for side in (~self.is_one, self.is_one))
         # Entry (a, b) is Σ after[a] conj(before[b]).
-        entries = [overlap(same, zero), overlap(other, zero), overlap(other, one), overlap(same, one)]
+        entries = overlaps([(same, zero), (other, zero), (other, one), (same, one)])
         found = real_entries(hlo.reshape(hlo.stack(entries, same.ndim - 1), (*same.shape[:-1], 2, 2)))
         return before, hlo.pick(found, found.ndim - 2, 0)
