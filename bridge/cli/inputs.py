@@ -22,14 +22,20 @@ _DTYPES |= {
     "double": torch.float64,
     "half": torch.float16,
     "long": torch.int64,
+    "int": torch.int32,
+    "cfloat": torch.complex64,
+    "cdouble": torch.complex128,
 }
+_DTYPES |= {f"fp{bits}": _DTYPES[f"f{bits}"] for bits in (16, 32, 64)}
 _DTYPES |= {f"ui{bits}": _DTYPES[f"u{bits}"] for bits in (8, 16, 32, 64)}
 _DTYPES |= {"complex<f32>": torch.complex64, "complex<f64>": torch.complex128}
 _BRACKETED = re.compile(r"(?:torch\.)?([A-Za-z]\w*)\s*[\[(]([^\])]*)[\])]")
-_MLIR_STYLE = re.compile(r"((?:(?:\d+|\?)\s*[x×]\s*)*)([A-Za-z]\w*|complex<f\d+>)")
-_SIZE = re.compile(r"(?P<fixed>[0-9]+)|(?P<name>[A-Za-z_][A-Za-z0-9_]*|\?)(?:\s*=\s*(?P<example>[0-9]+))?")
+_MLIR_STYLE = re.compile(r"((?:(?:\d+|\?)\s*[xX×]\s*)*)([A-Za-z]\w*|complex<f\d+>)")
+_SIZE = re.compile(r"(?P<fixed>0|[1-9][0-9]*)|(?P<name>[A-Za-z_][A-Za-z0-9_]*|\?)(?:\s*=\s*(?P<example>[0-9]+))?")
+_BETWEEN_SIZES = re.compile(r",|(?<=[0-9?])\s*[x×]\s*(?=[0-9?]+\s*(?:[x×,]|$))")
+_UNNAMED = ("None", "-1", "*")  # Other libraries' words for `?`.
 _EXAMPLE_SIZE = 4
-_WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
+_WORDS = {"true": True, "false": False, "inf": math.inf, "infinity": math.inf, "nan": math.nan}
 _FORMS = "write a type such as f32[4,8], a value such as 0.3, 0.3:f64 or [1,2], or a .npy file"
 
 
@@ -42,17 +48,18 @@ def _dtype(name: str) -> torch.dtype:
 
 def _split_type(text: str) -> tuple[str, list[re.Match[str]]] | None:
     """The dtype's name and the sizes, if `text` is a type."""
-    text = text.strip()
+    text = text.strip().strip("'")  # cmd.exe passes single quotes on.
     text = text[7:-1] if text.startswith("tensor<") and text.endswith(">") else text
     if found := _BRACKETED.fullmatch(text):
-        name, parts = found[1], found[2].strip().removesuffix(",").split(",") if found[2].strip() else []
+        name, parts = found[1], _BETWEEN_SIZES.split(found[2].strip().removesuffix(",")) if found[2].strip() else []
     elif (
         (found := _MLIR_STYLE.fullmatch(text)) and found[2].lower() not in _WORDS and (found[1] or found[2] in _DTYPES)
     ):
-        name, parts = found[2], re.split("[x×]", found[1])[:-1]
+        name, parts = found[2], re.split("[xX×]", found[1])[:-1]
     else:
         return None
-    sizes = [size for part in parts if (size := _SIZE.fullmatch(part.strip()))]
+    parts = ["?" if part.strip() in _UNNAMED else part.strip() for part in parts]
+    sizes = [size for part in parts if (size := _SIZE.fullmatch(part))]
     if len(sizes) != len(parts):
         raise BridgeError(f"the sizes in {text} are not whole numbers or names", fix="write them as in f32[batch,8]")
     return name, sizes
@@ -101,7 +108,7 @@ def _literal(text: str, expected: torch.dtype | None) -> torch.Tensor:
     written, _, suffix = text.partition(":")
     dtype = _dtype(suffix) if suffix else expected
     try:
-        tree = ast.parse(written.strip(), mode="eval")
+        tree = ast.parse(written.strip().replace("\N{MINUS SIGN}", "-"), mode="eval")
         if isinstance(tree.body, ast.Tuple):
             raise BridgeError(f"{text!r} is ambiguous", fix="write a decimal point as in 0.3, or a list as in [0,3]")
         value = ast.literal_eval(_Words().visit(tree))

@@ -13,9 +13,10 @@ import sys
 import types
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -56,12 +57,23 @@ def _collecting_logs() -> Iterator[list[str]]:
         logger.removeFilter(collect)
 
 
+def _is_intact(file: BinaryIO) -> bool:
+    """PyTorch writes a checksum for each member, unless told not to, but would load a damaged weight."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
+        return False
+
+
 def read_archive(path: str) -> torch.export.ExportedProgram:
     fix = "write it with torch.export.save"
     try:
         with open(path, "rb") as file:
             if not zipfile.is_zipfile(file):
                 raise BridgeError(f"{path} is truncated or not a .pt2 archive", fix=fix)
+            if not _is_intact(file):
+                raise BridgeError(f"{path} is damaged: its checksums do not match", fix=f"copy it again, or {fix}")
             file.seek(0)
             with _collecting_logs() as logged:
                 try:

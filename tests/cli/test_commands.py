@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from bridge import BridgeError
 from bridge.cli.inputs import dynamic_dims, read_input
 from bridge.cli.main import main
 from tests.helpers import filecheck, run_python
@@ -177,3 +178,31 @@ def test_help_imports_no_library():
     done = run_python("-X", "importtime", "-m", "bridge", "run", "--help")
     assert "--input" in done.stdout
     assert not {"torch", "jax", "numpy"} & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "dynamic"),
+    [
+        ("fp32[4x8]", (4, 8), []),
+        ("'4X8Xf32'", (4, 8), []),
+        ("f32[None, -1, 2]", (4, 4, 2), [0, 1]),
+        ("f32[?x3]", (4, 3), [0]),
+    ],
+)
+def test_types_as_other_libraries_write_them(text, shape, dynamic):
+    assert (read_input(text).shape, read_input(text).dtype) == (shape, torch.float32)
+    assert dynamic_dims(text) == dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC)
+
+
+def test_a_thousands_separator_is_not_taken_for_two_sizes():
+    with pytest.raises(BridgeError, match="not whole numbers"):
+        read_input("f32[1,000]")
+
+
+def test_an_archive_with_a_damaged_weight_is_refused(tmp_path, capsys):
+    layer, path = torch.nn.Linear(4, 4), tmp_path / "layer.pt2"
+    torch.export.save(torch.export.export(layer, (torch.ones(4),)), path)
+    weight = layer.weight.detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+    assert main(["run", str(path)]) == 1
+    assert "checksums do not match" in capsys.readouterr().err
