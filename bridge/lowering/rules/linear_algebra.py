@@ -84,7 +84,8 @@ def _inverse(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Numbers whose product is the determinant, then the LU factorization."""
-    factors, pivots, _ = linalg.lu_factor_ex(a)
+    # Eager factors the transpose of a contiguous real matrix, and its gradient formulas count on that.
+    factors, pivots, _ = linalg.lu_factor_ex(a.mT if a.is_contiguous() and not a.is_complex() else a)
     diagonal = factors.diagonal(0, -2, -1)
     return torch.where(pivots == torch.arange(1, a.shape[-1] + 1), diagonal, -diagonal), factors, pivots
 

@@ -77,3 +77,21 @@ def test_training_an_lstm():
     results = layer(x), bridge.compile(layer)(x)
     leaves = [x, *layer.parameters()]
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum() + c.sum(), leaves) for y, (_, c) in results))
+
+
+def determinants(a, rows):
+    return torch.linalg.det(a) + torch.linalg.det(a.mT) * 2 + torch.linalg.slogdet(a + rows[0])[1]
+
+
+def masked_writes(a, rows):
+    a, mask = a.clone(), torch.tensor([True, False, True])
+    a[mask] = rows
+    a[:, ~mask] = rows[0, 0]
+    return a.index_fill(0, torch.tensor([1, 1]), rows[1, 1])
+
+
+@pytest.mark.parametrize("program", [determinants, masked_writes])
+def test_gradients_whose_formulas_depend_on_layout_or_on_data(program):
+    leaves = [torch.randn(rows, 3, dtype=torch.float64, requires_grad=True) for rows in (3, 2)]
+    results = program(*leaves), bridge.compile(program)(*leaves)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), leaves) for y in results))
