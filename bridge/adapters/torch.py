@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -88,12 +90,23 @@ def has_autograd_kernel(op: OpOverload) -> bool:
     return is_composite(op) or _has_kernel(op, "Autograd") or _has_kernel(op, "AutogradCPU")
 
 
+def autograd_forwards() -> dict[Any, str]:
+    """The code of each `torch.autograd.Function`'s forward method, with the name of its class."""
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    methods = {inspect.unwrap(kind.forward): kind.__name__ for kind in reversed(kinds)}
+    return {method.__code__: name for method, name in methods.items() if inspect.isfunction(method)}
+
+
 def running_autograd_function() -> str | None:
     """The name of the `torch.autograd.Function` whose forward method is running, if any."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not torch.autograd.Function.apply.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["cls"].__name__
+    # `apply` has no Python frame from PyTorch 2.14 on. But unlike `no_grad`, it also turns forward gradients off.
+    if torch._C._is_fwd_grad_enabled():
+        return None
+    names = autograd_forwards()
+    running = (names[frame.f_code] for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code in names)
+    return next(running, None if torch.is_inference_mode_enabled() else "Function")
 
 
 def has_fake_kernel(op: OpOverload) -> bool:

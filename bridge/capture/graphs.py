@@ -8,6 +8,7 @@ output is a flat list.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import operator
 import re
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.adapters.torch import pytree
+from bridge.adapters.torch import autograd_forwards, pytree
 from bridge.errors import SourceLine, innermost_user_line
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -140,6 +141,17 @@ class _Adopter(Rewriter):
         self.children = children
         self.line: SourceLine | None = None
 
+    @functools.cached_property
+    def _forward_lines(self) -> dict[tuple[str, str], str]:
+        forwards = autograd_forwards().items()
+        return {(code.co_filename, str(line)): name for code, name in forwards for *_, line in code.co_lines()}
+
+    def _autograd_function(self, stack: str) -> str | None:
+        """In a region, Dynamo inlines a forward method, of which only the source lines remain."""
+        if marked := _AUTOGRAD_FUNCTION.search(stack):
+            return marked[1]
+        return next(filter(None, map(self._forward_lines.get, _FRAME.findall(stack))), None) if stack else None
+
     def rewrite(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(self.module)
@@ -156,10 +168,8 @@ class _Adopter(Rewriter):
             return results
         stack = node.meta.get("nn_module_stack") or {}
         calls = tuple(ModuleCall(key, str(kind), self.children.get(path)) for key, (path, kind) in stack.items())
-        function = _AUTOGRAD_FUNCTION.search(node.meta.get("stack_trace") or "")
-        return self.copy(
-            node, self.read, line=self.line, modules=calls or None, autograd_function=function and function[1]
-        )
+        function = self._autograd_function(node.meta.get("stack_trace") or "")
+        return self.copy(node, self.read, line=self.line, modules=calls or None, autograd_function=function)
 
 
 def from_module(module: fx.GraphModule, children: Mapping[str, torch.nn.Module] | None = None) -> fx.Graph:

@@ -183,7 +183,8 @@ class StraightThrough(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    "program", [StraightThrough.apply, lambda x: torch.cond(x.sum() > 0, StraightThrough.apply, torch.sin, (x,))]
+    "program",
+    [StraightThrough.apply, lambda x: torch.cond(x.sum() > 0, lambda x: StraightThrough.apply(x), torch.sin, (x,))],
 )
 def test_an_autograd_function_never_loses_its_backward_silently(program):
     with pytest.raises(BridgeError):

@@ -20,7 +20,7 @@ def _identity_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-1], dtype=a.dtype).expand(a.shape)
 
 
-@decomposition(aten.cholesky.default)
+@decomposition(*[aten.cholesky.default] if hasattr(aten, "cholesky") else [])  # PyTorch 2.14 has dropped it.
 def _cholesky(a: Tensor, upper: bool = False) -> Tensor:
     return linalg.cholesky(a, upper=upper)
 
