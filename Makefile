@@ -52,7 +52,7 @@ compare-backends: .venv/installed
 
 PEERS := .venv-bench-catalyst/installed .venv-bench-simulators/installed
 
-.PHONY: bench sweep scaling
+.PHONY: bench sweep scaling many-devices
 bench: .venv/installed $(PEERS)
 	$(BIN)/python -m scripts.bench
 
@@ -61,6 +61,9 @@ sweep: .venv/installed $(PEERS)
 
 scaling: .venv/installed
 	$(BIN)/python -m scripts.scaling
+
+many-devices: .venv/installed
+	$(BIN)/python -m scripts.many_devices
 
 install-check: .venv/installed
 	$(BIN)/python -m scripts.install_check

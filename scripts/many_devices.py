@@ -32,9 +32,10 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 def compile_times() -> None:
     for gates in (2_000, 20_000):
         exported = bridge.export(unrolled, (torch.ones(gates // (4 * QUBITS), 3 * QUBITS),))
+        exported.mlir("optimized")
         _, lowering = timed(exported.mlir, "stablehlo")
         _, xla = timed(exported.compile, "xla")
-        print(f"{gates} gates: passes and lowering {lowering:.1f} s, XLA {xla:.1f} s")
+        print(f"{gates} gates: lowering {lowering:.1f} s, XLA {xla:.1f} s")
 
 
 def run_time(name: str) -> None:

@@ -56,7 +56,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A row-major array of the tensor's values, sharing its memory where that is possible."""
     tensor = tensor.contiguous()
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
     return tensor.numpy(force=True)
 
 

@@ -70,7 +70,7 @@ def assert_holds_only_shares(program, shares):
         assert math.prod(map(int, sizes.split(","))) <= 2**QUBITS / 16, sizes
 
 
-def check_register(circuit=energy, forward=4.5, backward=12):
+def check_register(circuit=energy, forward=4.5, backward=11):
     """A gate needs three shares, and its gradient three pairs. The rest is tables, which are large at this size."""
     theta, mesh = seeded(angles), bridge.Mesh(split="state")
     compiled = bridge.compile(circuit, target=mesh)
@@ -109,8 +109,8 @@ def check_network():
 def check_more_batches():
     check_batch(gradients=True)
     with tempfile.NamedTemporaryFile() as file:
-        bridge.export(torch.sin, (torch.ones(3),), dynamic_shapes=[{0: torch.export.Dim("n")}]).save(file.name)
-        assert_close(bridge.load(file.name, target=bridge.Mesh())(angles(8).float() * 0), torch.zeros(8))
+        bridge.export(lambda x: -x, (torch.ones(3),), dynamic_shapes=[{0: torch.export.Dim("n")}]).save(file.name)
+        assert_close(bridge.load(file.name, target=bridge.Mesh())(torch.arange(8.0)), -torch.arange(8.0))
 
 
 def check_complaints():

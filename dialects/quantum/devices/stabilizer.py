@@ -18,7 +18,7 @@ class Stim(Device):
         try:
             import stim
         except ImportError:
-            raise BridgeError("Stim is not installed", fix="pip install 'hlo-bridge[stim]'") from None
+            raise BridgeError("Stim is not installed", fix="pip install stim") from None
         self._stim: Any = stim
 
     def _seed(self) -> int:

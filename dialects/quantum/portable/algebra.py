@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from bridge import ext, hlo
+from bridge import hlo
 from bridge.ext import ir
 from dialects.quantum.simulator import Tensor
 
@@ -41,5 +41,5 @@ def contract(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> Tensor:
     product = hlo.dot(a, b, ([a.ndim + a_dim], [b.ndim + b_dim]), (stack, stack))
     # An accelerator would otherwise round complex64 factors to ten bits.
     highest = ir.Attribute.parse("#stablehlo<precision HIGHEST>")
-    ext.producer(product.value).attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])
+    product.value.owner.attributes["precision_config"] = ir.ArrayAttr.get([highest, highest])
     return product

@@ -78,7 +78,7 @@ class PortableSimulator(Simulator):
         def step(done: hlo.Size, after: Tensor, cotangents: Tensor) -> list[Tensor]:
             row = hlo.pick(schedule.table, 0, schedule.count - 1 - done)
             before, found = self._mixing(row, matrices).unapply(after)
-            place = [0, hlo.pick(row, 0, columns.MATRIX), 0]
+            place: hlo.Shape = [0, hlo.pick(row, 0, columns.MATRIX), 0]
             return [before, hlo.update_slice(cotangents, hlo.unsqueeze(found, 1), place)]
 
         zeros = hlo.full(schedule.cotangents_shape, 0, torch.float64)

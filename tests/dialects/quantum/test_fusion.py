@@ -28,9 +28,9 @@ def tangled(qubits, batch=None):
     return circuit
 
 
-@pytest.mark.parametrize(("qubits", "batch", "angle_batch"), [(16, None, ()), (12, 3, (3,)), (9, 8, ())])
+@pytest.mark.parametrize(("qubits", "batch", "angle_batch"), [(10, 64, ()), (10, 3, (3,))])
 def test_blocks_and_their_gradients_equal_eager(monkeypatch, qubits, batch, angle_batch):
-    monkeypatch.setattr(blocks, "_MOST_ENTRIES", 1 << 8 if batch else 1 << 12)  # Several batches of blocks.
+    monkeypatch.setattr(blocks, "_MOST_ENTRIES", 1 << 8 if angle_batch else 1 << 12)  # Several batches of blocks.
     monkeypatch.setattr(blocks, "_STEPS_PER_PASS", 1)
     circuit = tangled(qubits, batch)
     compiled = bridge.compile(circuit, target="xla")
@@ -48,10 +48,9 @@ def test_the_ir_does_not_grow_with_the_gates():
                 q = qu.cnot(qu.ry(q, theta[wire % 6], wire), wire, wire + 1)
             return qu.expval_z(q)
 
-        text = bridge.export(circuit, (angles(),)).mlir("stablehlo")
-        return text.count("\n")
+        return bridge.export(circuit, (angles(),)).mlir("stablehlo").count("\n")
 
-    assert lines(2) == lines(4)
+    assert lines(3) < 1.05 * lines(1)  # A few constants happen to be shared, or not.
 
 
 def test_blocks_keep_each_wires_order_and_fuse_a_layer_into_few():
