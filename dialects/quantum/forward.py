@@ -26,7 +26,7 @@ def _alloc(site: Site, **_: Any) -> Held:
 @rule("load", "start_pair")
 def _load(site: Site, amplitudes: Tensor) -> Held:
     held = site.allocate()
-    held.simulator.write(held.per_copy(amplitudes, 1, held.layout.dtype))
+    held.settled().write(held.per_copy(amplitudes, 1, held.layout.dtype))
     return held
 
 
@@ -55,13 +55,11 @@ def with_copies(matrix: Tensor) -> Tensor:
 def _unitary(site: Site, q: Held, matrix: Tensor, adjoint: bool, **places: Any) -> Held:
     check_isometry(q.layout, matrix, validation.NOT_UNITARY)
     places, matrix = checked_wires(q, places), conjugate_transpose(matrix) if adjoint else matrix
-    if len(places["wires"]) == 1:
-        q.steps.append(Step(places["wires"][0], tuple(places["controls"]), None, matrix))
+    target, *others = places["wires"]
+    if not others or q.simulator.puts_off(with_copies(matrix), **places):
+        q.steps.append(Step(target, (*others, *places["controls"]), None, matrix))
     else:
-        matrix = with_copies(matrix)
-        is_put_off = q.simulator.puts_off(matrix, **places)
-        q.build(before_readout=not is_put_off).apply_isometry(matrix, **places)
-        q.is_settled = not is_put_off
+        q.settled().apply_isometry(with_copies(matrix), **places)
     return q
 
 

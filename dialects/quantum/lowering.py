@@ -96,7 +96,7 @@ class Site:
         """The op's first result, in the zero state."""
         simulator = _simulator(self.make, self.op.results[0].type)
         simulator.allocate()
-        return Held(simulator, is_settled=True)
+        return Held(simulator)
 
 
 def _halves(kind: ir.Type) -> int:

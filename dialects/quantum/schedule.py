@@ -14,12 +14,12 @@ import torch
 
 from bridge import ext, hlo
 from dialects.quantum.gates import Form, fixed
-from dialects.quantum.steps import Step, Wire
+from dialects.quantum.steps import Kind, Step, Wire
 
-COLUMNS = KIND, TARGET, CONTROLS, MATRIX = range(4)
+COLUMNS = KIND, TARGET, CONTROLS, MATRIX, NATURE = range(5)
 """A row of the table. The controls are a mask with bit w for wire w."""
 ENTRIES = 8
-"""A matrix is its four entries, row by row, each as its real and imaginary part."""
+"""A matrix is its four entries, row by row, each as its real and imaginary part. One of 4×4 counts as four."""
 
 _LARGEST_SOURCE = 1 << 16
 
@@ -69,14 +69,15 @@ def _gathered(angles: Sequence[hlo.Tensor]) -> hlo.Tensor:
 
 
 def _entries(matrices: Sequence[np.ndarray]) -> hlo.Tensor:
-    return hlo.constant(np.array(matrices, np.complex128).view(np.float64).reshape(-1, ENTRIES))
+    flat = np.concatenate([np.zeros(0, np.complex128), *(matrix.ravel() for matrix in matrices)])
+    return hlo.constant(flat.view(np.float64).reshape(-1, ENTRIES))
 
 
 def real_entries(matrix: hlo.Tensor) -> hlo.Tensor:
-    """Shape (..., 2, 2) as (..., 1, ENTRIES)."""
+    """Shape (..., 2, 2) as (..., 1, ENTRIES), or (..., 4, 4) as (..., 4, ENTRIES)."""
     exact = hlo.convert(matrix, torch.complex128)
     parts = hlo.stack([hlo.unary("real", exact), hlo.unary("imag", exact)], exact.ndim)
-    return hlo.reshape(parts, (*exact.shape[:-2], 1, ENTRIES))
+    return hlo.reshape(parts, (*exact.shape[:-2], exact.shape[-1] ** 2 // 4, ENTRIES))
 
 
 def complex_entries(entries: hlo.Tensor) -> hlo.Tensor:
@@ -128,32 +129,38 @@ class _Group:
         return found
 
 
+def _known(step: Step, folding: bool) -> Form | None:
+    """The step as a fixed matrix, if it is one."""
+    if step.parameter is None:
+        return step.form
+    if not folding or step.parameter.ndim > (0 if step.form else 2):
+        return None
+    value = hlo.constant_value(step.parameter)
+    return None if value is None else fixed(step.form.at(float(value)) if step.form else np.asarray(value))
+
+
 class Schedule:
     """`table` has a row for each step. Its MATRIX counts through `shared`, of shape (rows, ENTRIES), and then through
-    `batched`, of shape (copies, rows, ENTRIES). With `folding`, a constant angle gets no row of its own."""
+    `batched`, of shape (copies, rows, ENTRIES). With `folding`, constant angles and matrices are worked out here."""
 
     def __init__(self, steps: Sequence[Step], copies: int, *, folding: bool = True) -> None:
         self.count = len(steps)
         self._groups = shared, batched = _Group(()), _Group((copies,))
         constants: dict[Form, list[Step]] = {}
         for step in steps:
-            form, parameter = step.form, step.parameter
-            known = (
-                hlo.constant_value(parameter)
-                if folding and form and parameter is not None and not parameter.ndim
-                else None
-            )
-            if form and (parameter is None or known is not None):
-                constants.setdefault(form if known is None else fixed(form.at(float(known))), []).append(step)
-            elif parameter is not None:
-                group = batched if parameter.ndim > (0 if form else 2) else shared
-                (group.rotations if form else group.given).append(step)
-        self._first_varying = len(constants)
-        rows = {step: row for row, users in enumerate(constants.values()) for step in users}
+            if (known := _known(step, folding)) is not None:
+                constants.setdefault(known, []).append(step)
+            elif step.parameter is not None:
+                group = batched if step.parameter.ndim > (0 if step.form else 2) else shared
+                (group.rotations if step.form else group.given).append(step)
         varying = [*shared.rotations, *shared.given, *batched.rotations, *batched.given]
-        rows |= {step: row for row, step in enumerate(varying, len(constants))}
+        rows, row = {}, 0
+        for users in (*constants.values(), *([step] for step in varying)):
+            rows |= dict.fromkeys(users, row)
+            row += 4 if users[0].kind is Kind.TWO_WIRES else 1
+        self._first_varying = rows[varying[0]] if varying else row
         self.table = integer_table(
-            [(int(s.kind), s.target, wire_mask(s.controls), rows[s]) for s in steps], len(COLUMNS)
+            [(int(s.kind), s.target, wire_mask(s.controls), rows[s], int(s.nature)) for s in steps], len(COLUMNS)
         )
         self.shared = hlo.concatenate([_entries([form.constant for form in constants]), *shared.matrices()])
         self.batched = hlo.concatenate(batched.matrices() or [hlo.full((copies, 0, ENTRIES), 0, torch.float64)], 1)

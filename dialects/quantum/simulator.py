@@ -97,7 +97,7 @@ class Simulator(abc.ABC):
     def apply(self, schedule: Schedule, *, before_readout: bool) -> None: ...
 
     def puts_off(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> bool:
-        """Whether `apply_isometry` treats this like a step. Otherwise it is like a readout."""
+        """Whether this matrix on several wires can be a step. Otherwise it goes to `apply_isometry`."""
         return False
 
     @abc.abstractmethod

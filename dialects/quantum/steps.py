@@ -21,11 +21,26 @@ class Kind(enum.IntEnum):
     """X under at most one control, which only renames basis states."""
     DENSE = 1
     DIAGONAL = 2
+    TWO_WIRES = 3
+
+
+class Nature(enum.IntEnum):
+    """What a matrix can vary by. A product is at least as general as its factors."""
+
+    FIXED = 0
+    PHASES = 1
+    ABOUT_X = 2
+    ABOUT_Y = 3
+    ANY = 4
+    """It need not even be unitary."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """`form` at `parameter`, an angle; or with no form, `parameter` is the matrix itself."""
+    """`form` at `parameter`, an angle; or with no form, `parameter` is the matrix itself.
+
+    Only for a simulator that `puts_off` such matrices, it may be 4×4, on the target and then on its one control.
+    """
 
     target: Wire
     controls: tuple[Wire, ...]
@@ -37,7 +52,19 @@ class Step:
     def kind(self) -> Kind:
         if self.form is X and len(self.controls) < 2:
             return Kind.FLIP
+        if self.form is None and self.parameter is not None and self.parameter.shape[-1] == 4:
+            return Kind.TWO_WIRES
         return Kind.DIAGONAL if self.is_diagonal or (self.form and self.form.is_diagonal) else Kind.DENSE
+
+    @property
+    def nature(self) -> Nature:
+        if self.form is None:
+            return Nature.ANY
+        if self.parameter is None:
+            return Nature.FIXED
+        return (
+            Nature.PHASES if self.form.is_diagonal else Nature.ABOUT_X if self.form.sine[0, 1].imag else Nature.ABOUT_Y
+        )
 
     def inverse(self) -> Step:
         assert self.form is not None

@@ -14,25 +14,18 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native.state import (
-    ENTRY_WORDS,
-    MOST_QUEUED,
-    Amplitudes,
-    Machine,
-    State,
-    parity,
-    summed_in_shares,
-)
-from dialects.quantum.native.sweeps import sweep_gate
+from dialects.quantum.native import tiles
+from dialects.quantum.native.dense import sweep_gate
+from dialects.quantum.native.numbers import each_bit, parity
+from dialects.quantum.native.plans import MOST_GATES, PLAN_WORDS, Plan
+from dialects.quantum.native.start import write_start
+from dialects.quantum.native.state import ENTRY_WORDS, MOST_QUEUED, Machine, State, summed_in_shares
+from dialects.quantum.native.tiles import PLACED_WORDS, RUN_BITS, Tile
 from dialects.quantum.schedule import ENTRIES
 
 _FLIPS = (layout.FLIP, layout.SECOND_FLIP)
-_SIGNS = (layout.SIGN, *range(layout.CONTROLS, layout.CONTROLS + layout.MOST_CONTROLS))
-_LOCAL_WORDS = (
-    layout.MATRIX
-)  # A planned gate mirrors the first words of its entry, with its place in the queue as SLOT.
+_SIGNS = range(layout.SIGN, layout.MASKS)
 _MOST_SKIPPED = 40
-_CACHE_LINE = 64
 
 
 def _tile_bits(machine: Machine) -> int:
@@ -64,11 +57,26 @@ class _Basis:
             self.rank.set(self.rank + 1)
         return (rest == 0) | has_room
 
-    def local_flip(self, flip: Value) -> Value:
-        return sum((flip & self.pivots[j] != 0).to(torch.int64) << j for j in range(self.size))  # type: ignore[return-value]
+    def sort(self) -> Value:
+        """Put the members in order of their pivots, and return all those bits."""
+        pivots, by_pivot = k.variable(0), k.allocate(64, torch.int64)
+        with k.loop(self.rank.get()) as j:
+            pivots.set(pivots | self.pivots[j])
+            by_pivot[k.trailing_zeros(self.pivots[j])] = self.members[j]
+        with each_bit(pivots.get()) as bit:
+            j = k.count_ones(pivots & ((1 << bit) - 1))
+            self.members[j], self.pivots[j] = by_pivot[bit], 1 << bit
+        return pivots.get()
 
-    def local_sign(self, sign: Value) -> Value:
-        return sum(parity(sign & self.members[j]) << j for j in range(self.size))  # type: ignore[return-value]
+    def place(self, entry: Pointer, placed: Pointer, lane_bits: int) -> None:
+        """Write the gate's masks in this basis."""
+        placed[tiles.ENTRY] = entry.address
+        with k.loop(layout.MASKS) as word:
+            mask, local = (entry[word] & ~layout.ONE) >> lane_bits, k.variable(0)
+            masks = k.select(word < layout.SIGN, self.pivots.address, self.members.address)
+            with k.when(mask != 0), k.loop(self.rank.get()) as j:
+                local.set(local | parity(mask & Pointer.at(masks, torch.int64)[j]) << j)
+            placed[word] = local
 
 
 @k.function
@@ -87,134 +95,116 @@ def _sweep_tiles(
     sums: Pointer,
     machine: Machine,
     header: Pointer,
-    plan: Pointer,
-    planned: Value,
+    planned: Pointer,
     offsets: Pointer,
     pivots: Value,
 ) -> None:
-    state, size = State(machine, header), 1 << _tile_bits(machine)
-    tile = Amplitudes(machine, k.allocate(2 * machine.lanes * size * machine.halves, machine.real))
+    state, most, plan = State(machine, header), machine.tile_vectors, Plan(machine, planned)
+    copy = k.allocate(2 * machine.lanes * most * machine.halves, machine.real)
+    words = Tile.describe(state.halves[0].start, state.vectors)
+    words[tiles.SIZE], words[tiles.OFFSETS] = k.minimum(state.vectors, most), offsets.address
+    words[tiles.STRIDE] = k.select(plan.is_copied, most, state.vectors)
     # A tile's first vector has no pivot bit, so the tile's number is spread over the other bits.
-    base, left = k.variable(start), k.variable(pivots)
-    with k.repeat_while(lambda: left != 0):
-        base.set(base + (base & -(left & -left)))
-        left.set(left & (left - 1))
-    # The next tile is scattered, so the processor would not fetch its cache lines by itself.
-    starts = range(0, 2 * machine.tuning.vector_bytes, _CACHE_LINE)
-    lines = size * len(starts) * machine.halves
-    ahead = k.allocate(lines + size, torch.int64)
-    with k.loop(lines, lines + size) as j:
-        ahead[j] = header.address
-    with k.loop(start, stop):
+    base = k.variable(start)
+    with each_bit(pivots) as bit:
+        base.set(base + (base >> bit << bit))
+    with k.loop(start, stop) as number:
         following = ((base | pivots) + 1) & ~pivots
-        with k.loop(size) as j:
-            for place, (half, line) in enumerate(itertools.product(state.halves, starts)):
-                ahead[j * (lines // size) + place] = half.vector(following ^ offsets[j]).address + line
-        for number, half in enumerate(state.halves):
-            with k.loop(size) as j:
-                tile.store(j + number * size, half.load(base ^ offsets[j]))
-        with k.loop(planned) as position:
-            local = plan + position * _LOCAL_WORDS
-            entry = state.queue + local[layout.SLOT] * ENTRY_WORDS
-            sweep_gate(
-                machine,
-                entry,
-                local,
-                tile.start,
-                size,
-                base,
-                ahead + k.minimum(position * (size // 2), lines),
-                sums + position * ENTRIES,
-            )
-        for number, half in enumerate(state.halves):
-            with k.loop(size) as j:
-                half.store(base ^ offsets[j], tile.load(j + number * size))
+        words[tiles.START] = k.select(plan.is_copied, copy.address, state.halves[0].vector(base).address)
+        words[tiles.BASE], words[tiles.UNFETCHED] = base, 0
+        with k.when(number + 1 < stop):
+            Tile.fetch_next(words, following)
+        plan.run(words, sums)
         base.set(following)
 
 
-def _plan(state: State, basis: _Basis, pending: Pointer, count: k.Variable, plan: Pointer) -> Value:
-    """Move gates from `pending` to `plan`, as long as they fit `basis` and can overtake those left behind."""
-    planned, skipped = k.variable(0), k.variable(0)
+def _choose(state: State, basis: _Basis, pending: Pointer, count: k.Variable, chosen: Pointer) -> Value:
+    """Move gates from `pending` to `chosen`, as long as they fit `basis` and can overtake those left behind."""
+    taken, skipped = k.variable(0), k.variable(0)
     with k.loop(count.get()) as position:
-        number = pending[position]
-        entry = state.queue + number * ENTRY_WORDS
-        is_free, other = k.variable(skipped < _MOST_SKIPPED), k.variable(skipped.get())
+        entry = Pointer.at(pending[position], torch.int64)
+        is_free, other = k.variable((skipped < _MOST_SKIPPED) & (taken < MOST_GATES)), k.variable(skipped.get())
         with k.repeat_while(lambda: is_free & (other > 0)):
             other.set(other - 1)
-            is_free.set(~_must_keep_order(state.queue + pending[other] * ENTRY_WORDS, entry))
-        for word in _FLIPS:
-            with k.when(is_free):
-                is_free.set(basis.include(entry[word] >> state.machine.lane_bits))
+            is_free.set(~_must_keep_order(Pointer.at(pending[other], torch.int64), entry))
+        with k.loop(len(_FLIPS)) as word, k.when(is_free & (entry[word] != 0) & state.is_tiled):
+            is_free.set(basis.include(entry[word] >> state.machine.lane_bits))
         with k.when(is_free):
-            plan[planned * _LOCAL_WORDS + layout.SLOT] = number
-            planned.set(planned + 1)
+            chosen[taken] = entry.address
+            taken.set(taken + 1)
         with k.otherwise():
-            pending[skipped] = number
+            pending[skipped] = entry.address
             skipped.set(skipped + 1)
     count.set(skipped)
-    return planned.get()
+    return taken.get()
+
+
+def _sort_by_level(entries: Pointer, count: Value) -> None:
+    def level(position: Value) -> Value:
+        return Pointer.at(entries[k.maximum(position, 0)], torch.int64)[layout.LEVEL]
+
+    with k.loop(count) as position:
+        at = k.variable(position)
+        with k.repeat_while(lambda: level(at - 1) > level(at)):
+            entries[at - 1], entries[at] = entries[at], entries[at - 1]
+            at.set(at - 1)
 
 
 def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) -> None:
-    machine, bits = state.machine, _tile_bits(state.machine)
-    basis, plan = _Basis(bits), k.allocate(MOST_QUEUED * _LOCAL_WORDS, torch.int64)
-    run_bits = min((machine.tuning.run // (2 * machine.tuning.vector_bytes)).bit_length() - 1, bits - len(_FLIPS))
-    with k.loop(max(run_bits, 0)) as bit:
+    machine, most = state.machine, _tile_bits(state.machine)
+    bits, basis = k.minimum(k.trailing_zeros(state.vectors), most), _Basis(most)
+    with k.loop(RUN_BITS) as bit:
         basis.include(1 << bit)
-    planned = _plan(state, basis, pending, count, plan)
+    chosen, gates = k.allocate(MOST_GATES, torch.int64), k.allocate(MOST_GATES * PLACED_WORDS, torch.int64)
+    taken = _choose(state, basis, pending, count, chosen)
     with k.loop(bits) as bit:
         basis.include(1 << bit)
-    offsets, pivots = k.allocate(1 << bits, torch.int64), k.variable(0)
+    offsets, pivots = k.allocate(1 << most, torch.int64), basis.sort()
     offsets[0] = 0
-    with k.loop(bits) as bit:
-        pivots.set(pivots | basis.pivots[bit])
-        with k.loop(1 << bit) as j:
-            offsets[j + (1 << bit)] = offsets[j] ^ basis.members[bit]
-    with k.loop(planned) as position:
-        local = plan + position * _LOCAL_WORDS
-        entry = state.queue + local[layout.SLOT] * ENTRY_WORDS
-        for word in _FLIPS:
-            local[word] = basis.local_flip(entry[word] >> machine.lane_bits)
-        for word in _SIGNS:
-            local[word] = basis.local_sign(entry[word] >> machine.lane_bits)
-    width, found = planned * (ENTRIES * (machine.halves - 1)), k.allocate(MOST_QUEUED * ENTRIES, torch.float64)
-    with k.loop(width) as j:
-        found[j] = 0.0
-    arguments = machine, state.header, plan, planned, offsets, pivots
-    summed_in_shares(state.vectors >> bits, found, width, _sweep_tiles, *arguments, is_threaded=state.is_tiled)
-    with k.loop(width) as j:
-        entry = state.queue + plan[j // ENTRIES * _LOCAL_WORDS + layout.SLOT] * ENTRY_WORDS
-        sums[entry[layout.SLOT] * ENTRIES + j % ENTRIES] = found[j]
+    with k.loop(bits) as bit, k.loop(1 << bit) as j:
+        offsets[j + (1 << bit)] = offsets[j] ^ basis.members[bit]
+    _sort_by_level(chosen, taken)
+    with k.loop(taken) as position:
+        basis.place(Pointer.at(chosen[position], torch.int64), gates + position * PLACED_WORDS, machine.lane_bits)
+    plan = Plan(machine, k.allocate(PLAN_WORDS, torch.int64))
+    # A scattered tile would compete with itself for a few sets of the cache.
+    plan.build(gates, taken, state.vectors, basis.members, bits, is_copied=pivots != (1 << bits) - 1)
+    found, arguments = layout.zeroed(plan.sums_width), (machine, state.header, plan.words, offsets, pivots)
+    summed_in_shares(
+        state.vectors >> bits, found, plan.sums_width, _sweep_tiles, *arguments, is_threaded=state.is_tiled
+    )
+    if machine.halves > 1:
+        plan.keep_sums(found, sums)
+    layout.release(found)
+    plan.release()
+
+
+def _in_passes(state: State, sums: Pointer) -> None:
+    pending, count = k.allocate(MOST_QUEUED, torch.int64), k.variable(state.header[layout.QUEUED])
+    with k.loop(count.get()) as number:
+        pending[number] = (state.queue + number * ENTRY_WORDS).address
+    with k.repeat_while(lambda: count > 0):
+        _one_pass(state, pending, count, sums)
+
+
+def _one_by_one(state: State, sums: Pointer) -> None:
+    placed, tile = k.allocate(PLACED_WORDS, torch.int64), Tile.describe(state.halves[0].start, state.vectors)
+    with k.loop(state.header[layout.QUEUED]) as number:
+        entry = state.queue + number * ENTRY_WORDS
+        placed[tiles.ENTRY] = entry.address
+        for word in range(layout.MASKS):
+            placed[word] = (entry[word] & ~layout.ONE) >> state.machine.lane_bits
+        sweep_gate(state.machine, tile, placed, sums + entry[layout.SLOT] * ENTRIES)
 
 
 @k.function
 def flush(machine: Machine, header: Pointer, sums: Pointer) -> None:
     """Apply the queued gates. For a pair, each one's sums go to its slot in `sums`."""
     state = State(machine, header)
-    with k.when(~state.is_tiled):
-        local, nothing = k.allocate(_LOCAL_WORDS, torch.int64), k.allocate(machine.tile_vectors, torch.int64)
-        with k.loop(state.vectors) as j:
-            nothing[j] = header.address
-        with k.loop(header[layout.QUEUED]) as number:
-            entry = state.queue + number * ENTRY_WORDS
-            for word in (*_FLIPS, *_SIGNS):
-                local[word] = entry[word] >> machine.lane_bits
-            sweep_gate(
-                machine,
-                entry,
-                local,
-                state.halves[0].start,
-                state.vectors,
-                0,
-                nothing,
-                sums + entry[layout.SLOT] * ENTRIES,
-            )
-    with k.otherwise():
-        pending, count = k.allocate(MOST_QUEUED, torch.int64), k.variable(header[layout.QUEUED])
-        with k.loop(count.get()) as number:
-            pending[number] = number
-        with k.repeat_while(lambda: count > 0):
-            _one_pass(state, pending, count, sums)
+    if machine.halves == 1:
+        with k.when(header[layout.IS_BLANK] != 0):
+            write_start(state)
+    (_in_passes if machine.plans else _one_by_one)(state, sums)
     header[layout.QUEUED] = 0
     with k.loop(header[layout.QUBITS]) as wire:
-        header[layout.LATEST + wire] = -1
+        header[layout.LATEST + wire], header[layout.DEPTHS + wire] = -1, 0

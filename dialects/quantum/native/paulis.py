@@ -10,15 +10,14 @@ import torch
 from bridge import hlo
 from bridge import kernels as k
 from bridge.kernels import Frame, Pointer, Value
+from dialects.quantum.native.numbers import Complex, parity
 from dialects.quantum.native.state import (
     BLOCK_BITS,
     ONE,
-    Complex,
     Machine,
     State,
     combined,
     for_each_copy,
-    parity,
     summed_in_shares,
 )
 from dialects.quantum.schedule import integer_table

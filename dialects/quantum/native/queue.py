@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Sequence
 
 import torch
 
@@ -11,12 +10,12 @@ from bridge import kernels as k
 from bridge.kernels import Frame, Pointer, Value
 from dialects.quantum import schedule
 from dialects.quantum.native import state as layout
+from dialects.quantum.native.numbers import adjoint, each_bit, load_matrix, lowest_bit, product, store_matrix
 from dialects.quantum.native.passes import flush
-from dialects.quantum.native.state import ENTRY_WORDS, ONE, Complex, Machine, State, combined, for_each_copy
+from dialects.quantum.native.state import ENTRY_WORDS, ONE, Machine, State, combined, for_each_copy, matrix_of
 from dialects.quantum.schedule import ENTRIES
-from dialects.quantum.steps import Kind
+from dialects.quantum.steps import Kind, Nature
 
-Matrix = Sequence[Complex]
 _HUGE_PAGE = 2 << 20
 
 
@@ -38,30 +37,15 @@ def allocate(machine: Machine, frame: Frame) -> None:
         header, qubits = storage + copy * words, sizes[0]
         header[layout.QUBITS], header[layout.VECTORS], header[layout.CAPACITY] = qubits, sizes[1], sizes[2]
         header[layout.QUEUED] = header[layout.ORIGIN] = 0
+        header[layout.IS_BLANK] = int(machine.halves == 1)
         state = State(machine, header)
         with k.loop(qubits) as wire:
             state.flips[wire] = state.signs[wire] = 1 << (qubits - 1 - wire)
-            header[layout.LATEST + wire] = -1
-        count = state.vectors * (machine.tuning.vector_bytes // 4 * machine.halves)
-        k.parallel(count, _clear, state.halves[0].start.view(torch.int64), worthwhile=state.is_tiled)
-        state.halves[0].start[0] = 1.0
-
-
-def _load(entries: Pointer) -> Matrix:
-    return [Complex.at(entries, j) for j in range(4)]
-
-
-def _store(matrix: Matrix, entries: Pointer) -> None:
-    for j, entry in enumerate(matrix):
-        entry.put(entries, j)
-
-
-def _product(a: Matrix, b: Matrix) -> Matrix:
-    return [(a[2 * row] * b[column]).plus(a[2 * row + 1], b[2 + column]) for row in (0, 1) for column in (0, 1)]
-
-
-def _adjoint(matrix: Matrix) -> Matrix:
-    return [matrix[j].conjugate() for j in (0, 2, 1, 3)]
+            header[layout.LATEST + wire], header[layout.DEPTHS + wire] = -1, 0
+        if machine.halves > 1:
+            count = state.vectors * (machine.tuning.vector_bytes // 4 * machine.halves)
+            k.parallel(count, _clear, state.halves[0].start.view(torch.int64), worthwhile=state.is_tiled)
+            state.halves[0].start[0] = 1.0
 
 
 class _Steps:
@@ -75,10 +59,10 @@ class _Steps:
     def row(self, position: Value) -> Pointer:
         return self.table + position * len(schedule.COLUMNS)
 
-    def matrix(self, row: Pointer) -> Matrix:
+    def matrix(self, row: Pointer) -> Pointer:
         number = row[schedule.MATRIX]
         shared, batched = self._shared + number * ENTRIES, self._batched + (number - self._first_batched) * ENTRIES
-        return _load(Pointer.at(k.select(number < self._first_batched, shared.address, batched.address), torch.float64))
+        return Pointer.at(k.select(number < self._first_batched, shared.address, batched.address), torch.float64)
 
 
 def _rename(state: State, target: Value, controls: Value) -> None:
@@ -91,44 +75,68 @@ def _rename(state: State, target: Value, controls: Value) -> None:
         state.flips[control] ^= state.flips[target]
 
 
-def _new_entry(state: State, sums: Pointer) -> Pointer:
-    header = state.header
-    with k.when(header[layout.QUEUED] == header[layout.CAPACITY]):
-        flush(state.machine, header, sums)
+def _can_join(state: State, entry: Pointer, flip: Value, nature: Value) -> Value:
+    """A planned backward sweep sums just what one angle needs, so it keeps rotations apart."""
+    if not (state.machine.plans and state.machine.halves > 1):
+        return k.constant(True)
+    general, flips = k.maximum(entry[layout.NATURE], nature), entry[layout.FLIP] | flip
+    return (general == int(Nature.FIXED)) | (general == int(Nature.ANY)) | (flips < state.machine.lanes)
+
+
+def _join(state: State, entry: Pointer, target: Value, flip: Value, nature: Value, matrix: Pointer) -> None:
+    store_matrix(product(load_matrix(matrix), load_matrix(matrix_of(entry))), matrix_of(entry))
+    entry[layout.FLIP] |= flip
+    entry[layout.NATURE] = k.maximum(entry[layout.NATURE], nature)
+    state.header[layout.DEPTHS + target] = entry[layout.LEVEL] + (entry[layout.FLIP] != 0).to(torch.int64)
+
+
+def _level(state: State, wires: Value, is_deeper: Value) -> Value:
+    """The level of a gate on these wires, after which nothing joins their earlier gates."""
+    depths, level = state.header + layout.DEPTHS, k.variable(0)
+    with each_bit(wires) as wire:
+        level.set(k.maximum(level, depths[wire]))
+    with each_bit(wires) as wire:
+        depths[wire], state.header[layout.LATEST + wire] = level + is_deeper.to(torch.int64), -1
+    return level.get()
+
+
+def _append(state: State, row: Pointer, flip: Value, matrix: Pointer, level: Value, slot: Value) -> None:
+    header, target, controls = state.header, row[schedule.TARGET], row[schedule.CONTROLS]
     entry = state.queue + header[layout.QUEUED] * ENTRY_WORDS
-    entry[layout.SECOND_FLIP] = 0
+    header[layout.LATEST + target] = k.select(controls == 0, header[layout.QUEUED], -1)
     header[layout.QUEUED] += 1
-    return entry
+    entry[layout.FLIP], entry[layout.SECOND_FLIP], entry[layout.SIGN] = flip, 0, state.signs[target]
+    entry[layout.SLOT], entry[layout.NATURE], entry[layout.LEVEL] = slot, row[schedule.NATURE], level
+    entry[layout.CONTROL_COUNT] = k.count_ones(controls)
+    for j in range(layout.MOST_CONTROLS):
+        entry[layout.CONTROLS + j] = k.select(controls == 0, ONE, combined(state.signs, lowest_bit(controls)))
+        controls &= controls - 1
+    store_matrix(load_matrix(matrix), matrix_of(entry))
+    with k.when(row[schedule.KIND] == int(Kind.TWO_WIRES)):
+        entry[layout.SECOND_FLIP] = combined(state.flips, row[schedule.CONTROLS])
+        with k.loop(ENTRIES, 4 * ENTRIES) as j:
+            matrix_of(entry)[j] = matrix[j]
 
 
-def _enqueue(state: State, row: Pointer, matrix: Matrix, slot: Value, sums: Pointer) -> Value:
+def _enqueue(state: State, row: Pointer, matrix: Pointer, slot: Value, sums: Pointer) -> Value:
     """Take in one step, and return the slot of the gate that it became part of."""
-    header, latest = state.header, state.header + layout.LATEST
+    header, nature = state.header, row[schedule.NATURE]
     kind, target, controls = row[schedule.KIND], row[schedule.TARGET], row[schedule.CONTROLS]
-    flip, joined = k.select(kind == int(Kind.DIAGONAL), 0, state.flips[target]), k.variable(slot)
-    is_alone = (kind != int(Kind.FLIP)) & (controls == 0)
-    with k.when(is_alone & (latest[target] >= 0)):
-        entry = state.queue + latest[target] * ENTRY_WORDS
-        numbers = (entry + layout.MATRIX).view(torch.float64)
-        _store(_product(matrix, _load(numbers)), numbers)
-        entry[layout.FLIP] |= flip
+    flip, joined = k.select(kind == int(Kind.DIAGONAL), 0, state.flips[target]), k.variable(-1)
+    is_renaming, latest = kind == int(Kind.FLIP), header[layout.LATEST + target]
+    entry = state.queue + latest * ENTRY_WORDS
+    with k.when(~is_renaming & (controls == 0) & (latest >= 0)), k.when(_can_join(state, entry, flip, nature)):
+        _join(state, entry, target, flip, nature, matrix)
         joined.set(entry[layout.SLOT])
-    with k.otherwise():
-        with k.when(kind == int(Kind.FLIP)):
+    with k.when(joined < 0):
+        with k.when(header[layout.QUEUED] == header[layout.CAPACITY]):
+            flush(state.machine, header, sums)
+        level = _level(state, controls | 1 << target, ~is_renaming & (flip != 0))
+        with k.when(is_renaming):
             _rename(state, target, controls)
         with k.otherwise():
-            entry = _new_entry(state, sums)
-            entry[layout.FLIP], entry[layout.SIGN], entry[layout.SLOT] = flip, state.signs[target], slot
-            entry[layout.CONTROL_COUNT], left = k.count_ones(controls), controls
-            for j in range(layout.MOST_CONTROLS):
-                entry[layout.CONTROLS + j] = k.select(left == 0, ONE, combined(state.signs, left & -left))
-                left &= left - 1
-            _store(matrix, (entry + layout.MATRIX).view(torch.float64))
-        touched = k.variable(controls)
-        with k.repeat_while(lambda: touched != 0):
-            latest[k.trailing_zeros(touched)] = -1
-            touched.set(touched & (touched - 1))
-        latest[target] = k.select(is_alone, header[layout.QUEUED] - 1, -1)
+            _append(state, row, flip, matrix, level, slot)
+        joined.set(slot)
     return joined.get()
 
 
@@ -146,34 +154,17 @@ def apply(machine: Machine, frame: Frame) -> None:
     for_each_copy(machine, frame, one_copy)
 
 
-def apply_on_two_wires(machine: Machine, frame: Frame) -> None:
-    """Queue a matrix of shape (copies or 1, 4, 4), operand 2, on the wires of operand 1."""
-
-    def one_copy(frame: Frame, copy: Value, state: State) -> None:
-        entry, wires = _new_entry(state, k.allocate(ENTRIES, torch.float64)), frame.operand(1, torch.int64)
-        for j in range(layout.MOST_CONTROLS):
-            entry[layout.CONTROLS + j] = ONE
-        for place, (flip, sign) in enumerate([(layout.FLIP, layout.SIGN), (layout.SECOND_FLIP, layout.SECOND_SIGN)]):
-            entry[flip], entry[sign] = state.flips[wires[place]], state.signs[wires[place]]
-            state.header[layout.LATEST + wires[place]] = -1
-        entry[layout.SLOT] = 0
-        matrix = frame.operand(2, torch.int64) + copy % frame.operand_shape(2)[0] * 4 * ENTRIES
-        with k.loop(4 * ENTRIES) as word:
-            entry[layout.MATRIX + word] = matrix[word]
-
-    for_each_copy(machine, frame, one_copy)
-
-
 def unapply(machine: Machine, frame: Frame) -> None:
     """The adjoint method: one sweep for each fused gate, whose sums then give each of its steps' cotangents."""
 
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
-        steps = _Steps(frame, copy)
+        steps, inverse = _Steps(frame, copy), k.allocate(ENTRIES, torch.float64)
         sums = layout.zeroed(steps.count * (ENTRIES + 1))
         slots = (sums + steps.count * ENTRIES).view(torch.int64)
         with k.loop(steps.count) as done:
             row = steps.row(steps.count - 1 - done)
-            slots[done] = _enqueue(state, row, _adjoint(steps.matrix(row)), done, sums)
+            store_matrix(adjoint(load_matrix(steps.matrix(row))), inverse)
+            slots[done] = _enqueue(state, row, inverse, done, sums)
         flush(machine, state.header, sums)
         width = frame.result_shape(1)[1] * ENTRIES
         cotangents = frame.result(1, torch.float64) + copy * width
@@ -182,10 +173,10 @@ def unapply(machine: Machine, frame: Frame) -> None:
         with k.loop(steps.count) as done:
             row = steps.row(steps.count - 1 - done)
             with k.when(row[schedule.KIND] != int(Kind.FLIP)):
-                matrix, after = steps.matrix(row), sums + slots[done] * ENTRIES
-                cotangent = _product(_load(after), matrix)
-                _store(cotangent, cotangents + row[schedule.MATRIX] * ENTRIES)
-                _store(_product(_adjoint(matrix), cotangent), after)
+                matrix, after = load_matrix(steps.matrix(row)), sums + slots[done] * ENTRIES
+                cotangent = product(load_matrix(after), matrix)
+                store_matrix(cotangent, cotangents + row[schedule.MATRIX] * ENTRIES)
+                store_matrix(product(adjoint(matrix), cotangent), after)
         layout.release(sums)
 
     for_each_copy(machine, frame, one_copy)

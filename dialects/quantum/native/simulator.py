@@ -20,7 +20,7 @@ from dialects.quantum.steps import Wire
 Kernel = Callable[[Machine, kernels.Frame], None]
 
 TUNING = Tuning(kernels.vector_bytes())
-_SHORT_QUEUE = 32
+_SHORT_QUEUE, _MIDDLING_QUEUE = 32, 256
 _LEAST_PIECES = 64
 
 
@@ -32,7 +32,8 @@ def _library(machine: Machine, kernel: Kernel) -> kernels.Library:
         if machine.tuning == Tuning(machine.tuning.vector_bytes)
         else "_".join(map(str, dataclasses.astuple(machine.tuning)))
     )
-    name = f"quantum_{kernel.__name__}_{machine.halves}x{machine.lanes}xf{8 * machine.real.itemsize}{tuning}"
+    job = f"planned_{kernel.__name__}" if machine.plans else kernel.__name__
+    name = f"quantum_{job}_{machine.halves}x{machine.lanes}xf{8 * machine.real.itemsize}{tuning}"
     return kernels.Library(name, {"run": functools.partial(kernel, machine)})
 
 
@@ -47,8 +48,9 @@ class NativeSimulator(Simulator):
         super().__init__(layout, halves)
         self.machine = Machine(TUNING, layout.real, halves)
         self.vectors = max(2**layout.qubits // self.machine.lanes, 2**state.BLOCK_BITS)
-        # A register that needs no tiles gains nothing from a long queue.
-        self.capacity = _SHORT_QUEUE if self.vectors <= self.machine.tile_vectors else state.MOST_QUEUED
+        self._plans = 2 * TUNING.vector_bytes * self.vectors >= min(TUNING.planned, TUNING.tile // halves)
+        is_tiled = self.vectors > self.machine.tile_vectors
+        self.capacity = state.MOST_QUEUED if is_tiled else _MIDDLING_QUEUE if self._plans else _SHORT_QUEUE
 
     @property
     def storage_type(self) -> ir.Type:
@@ -59,7 +61,8 @@ class NativeSimulator(Simulator):
     def _call(self, kernel: Kernel, operands: Sequence[Tensor], result: hlo.Spec | None = None) -> Tensor:
         """Even a readout passes the storage through, or XLA would copy it for the next gate."""
         types = [self.storage_type, *([result.type] if result else [])]
-        target = _library(self.machine, kernel).target("run")
+        plans = self._plans and kernel in (queue.apply, queue.unapply)
+        target = _library(dataclasses.replace(self.machine, plans=plans), kernel).target("run")
         results = hlo.custom_call(target, types, [self.storage, *operands], in_place={0: 0})
         self.storage = results[0]
         return results[-1]
@@ -84,11 +87,7 @@ class NativeSimulator(Simulator):
         return matrix.type.shape[1:] == [4, 4] and not controls
 
     def apply_isometry(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> None:
-        is_queued = self.puts_off(matrix, wires, controls)
-        self._call(
-            queue.apply_on_two_wires if is_queued else walks.apply_isometry,
-            [_wire_vector([*controls, *wires]), hlo.convert(matrix, torch.complex128)],
-        )
+        self._call(walks.apply_isometry, [_wire_vector([*controls, *wires]), hlo.convert(matrix, torch.complex128)])
 
     def unapply_isometry(self, matrix: Tensor, wires: Sequence[Wire], controls: Sequence[Wire]) -> Tensor:
         operands = [_wire_vector([*controls, *wires]), hlo.convert(matrix, torch.complex128)]

@@ -16,22 +16,29 @@ import torch
 
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
+from dialects.quantum.native.numbers import Complex, each_bit
 
 WIRES = 48
-QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN = range(5)
-FLIPS, SIGNS, LATEST, HEADER_WORDS = (8 + WIRES * part for part in range(4))
+QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN, IS_BLANK = range(6)
+"""While a register is blank, it is in the zero state and its amplitudes have not been written."""
+FLIPS, SIGNS, LATEST, DEPTHS, HEADER_WORDS = (8 + WIRES * part for part in range(5))
 ONE = 1 << 62
 """A bit that counts as set in every index. In a wire's `signs` it inverts the wire."""
 
 # A gate in the queue. A diagonal one has no flip. One on two wires has no controls.
-FLIP, SECOND_FLIP, SIGN, CONTROL_COUNT, SLOT, CONTROLS = range(6)
-SECOND_SIGN = CONTROLS
-MOST_CONTROLS, MATRIX, ENTRY_WORDS = 3, 8, 40
+MOST_CONTROLS = 3
+FLIP, SECOND_FLIP, SIGN, CONTROLS = range(4)
+SECOND_SIGN, MASKS = CONTROLS, CONTROLS + MOST_CONTROLS
+CONTROL_COUNT, SLOT, NATURE, LEVEL, MATRIX = range(MASKS, MASKS + 5)
+"""Gates can run in order of their levels. Within one, the diagonal gates come first, and the others share no wire."""
+ENTRY_WORDS = MATRIX + 32
 MOST_QUEUED = 512
 
 BLOCK_BITS = 3
 """Readouts take so many bits' worth of vectors at a time. A smaller register is padded."""
-_SHARES = 64
+_LEAST_TILE = 16  # Vectors: room for a run and a gate on two wires.
+_MOST_SHARES, _LEAST_SHARES = 64, 8
+_SUMS_IN_ALL_SHARES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +48,12 @@ class Tuning:
     vector_bytes: int
     tile: int = 128 << 10
     """What stays in the L2 cache while many gates are applied to it. More than this is shared between threads."""
-    run: int = 256
-    """The least that a tile takes from one place in memory."""
+    ahead: int = 2 << 10
+    """How far ahead a sweep fetches as it copies a tile."""
+    planned: int = 32 << 10
+    """A smaller register gets its gates one by one, since planning would cost more than it saves."""
+    table: int = 32 << 10
+    """The largest table of phases."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +63,7 @@ class Machine:
     tuning: Tuning
     real: torch.dtype
     halves: int
+    plans: bool = False
 
     @property
     def lanes(self) -> int:
@@ -64,76 +76,15 @@ class Machine:
     @property
     def tile_vectors(self) -> int:
         """Of each half."""
-        return self.tuning.tile // (2 * self.tuning.vector_bytes * self.halves)
+        return max(self.tuning.tile // (2 * self.tuning.vector_bytes * self.halves), _LEAST_TILE)
+
+    def spread(self, number: Complex) -> Complex:
+        return number.to(self.real).map(lambda part: k.splat(part, self.lanes))
 
     def odd_lanes(self, sign: Value) -> Value:
         """An integer with bit l set where lane l has odd parity under `sign`."""
         patterns = (sum(1 << lane for lane in range(self.lanes) if lane >> bit & 1) for bit in range(self.lane_bits))
         return functools.reduce(Value.__xor__, (-((sign >> bit) & 1) & pattern for bit, pattern in enumerate(patterns)))
-
-
-def parity(bits: Value) -> Value:
-    return k.count_ones(bits) & 1
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Complex:
-    """Numbers or vectors. The sums are ordered so that each product fuses with an addition."""
-
-    re: Value
-    im: Value
-
-    def __mul__(self, other: Complex) -> Complex:
-        return Complex(self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re)
-
-    def plus(self, a: Complex, b: Complex) -> Complex:
-        """self + a b."""
-        return Complex(self.re + a.re * b.re - a.im * b.im, self.im + a.re * b.im + a.im * b.re)
-
-    def plus_conjugated(self, a: Complex, b: Complex) -> Complex:
-        """self + a conj(b)."""
-        return Complex(self.re + a.re * b.re + a.im * b.im, self.im + a.im * b.re - a.re * b.im)
-
-    def norm(self) -> Value:
-        return self.re * self.re + self.im * self.im
-
-    def conjugate(self) -> Complex:
-        return Complex(self.re, -self.im)
-
-    def map(self, function: Callable[..., Value], *others: Complex) -> Complex:
-        return Complex(function(self.re, *(z.re for z in others)), function(self.im, *(z.im for z in others)))
-
-    def where(self, condition: Value, other: Complex) -> Complex:
-        return self.map(functools.partial(k.select, condition), other)
-
-    def flipped(self, flip: Value) -> Complex:
-        """Each lane's partner under a flip."""
-        return self.map(lambda part: k.flip_lanes(part, flip))
-
-    def to(self, dtype: torch.dtype) -> Complex:
-        return self.map(lambda part: part.to(dtype))
-
-    @staticmethod
-    def at(pairs: Pointer, position: Value | int) -> Complex:
-        return Complex(pairs[2 * position], pairs[2 * position + 1])
-
-    def put(self, pairs: Pointer, position: Value | int) -> None:
-        pairs[2 * position], pairs[2 * position + 1] = self.re, self.im
-
-    def add_to(self, pairs: Pointer, position: Value | int) -> None:
-        Complex.at(pairs, position).map(Value.__add__, self).put(pairs, position)
-
-
-class Accumulator:
-    def __init__(self, zero: Value) -> None:
-        self._parts = k.variable(zero), k.variable(zero)
-
-    def get(self) -> Complex:
-        return Complex(self._parts[0].get(), self._parts[1].get())
-
-    def set(self, value: Complex) -> None:
-        self._parts[0].set(value.re)
-        self._parts[1].set(value.im)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -181,13 +132,16 @@ class State:
         return self.vectors > self.machine.tile_vectors
 
 
+def matrix_of(entry: Pointer) -> Pointer:
+    return (entry + MATRIX).view(torch.float64)
+
+
 @k.function
 def combined(masks: Pointer, wires: Value) -> Value:
     """The XOR of `masks[w]` over each bit w of `wires`."""
-    total, left = k.variable(0), k.variable(wires)
-    with k.repeat_while(lambda: left != 0):
-        total.set(total ^ masks[k.trailing_zeros(left)])
-        left.set(left & (left - 1))
+    total = k.variable(0)
+    with each_bit(wires) as wire:
+        total.set(total ^ masks[wire])
     return total.get()
 
 
@@ -229,7 +183,8 @@ def summed_in_shares(
             work(total * share // shares, total * (share + 1) // shares, partial + share * step, *rest)
 
     with k.when(is_threaded):
-        shares = k.minimum(count, _SHARES)
+        affordable = k.maximum(_SUMS_IN_ALL_SHARES // (stride + 1), _LEAST_SHARES)
+        shares = k.minimum(k.minimum(count, _MOST_SHARES), 1 << (63 - k.unary("ctlz", affordable)))
         partial = zeroed(shares * stride)
         k.parallel(shares, run, count, shares, partial, stride, *args)
         with k.loop(shares) as share, k.loop(width) as position:

@@ -10,7 +10,8 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Frame, Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native.state import WIRES, Accumulator, Complex, Machine, State, for_each_copy, summed_in_shares
+from dialects.quantum.native.numbers import Accumulator, Complex
+from dialects.quantum.native.state import WIRES, Machine, State, for_each_copy, summed_in_shares
 from dialects.quantum.validation import MOST_UNITARY_WIRES
 
 _LARGEST_THREADED_COTANGENT = 1 << 12

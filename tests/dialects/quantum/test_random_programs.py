@@ -79,8 +79,7 @@ def test_sizes_on_both_sides_of_tiles_and_threads(qubits):
     ],
 )
 def test_every_vector_width_with_tiny_tiles(monkeypatch, vector_bytes, dtype):
-    size = 32 * vector_bytes
-    monkeypatch.setattr(simulator, "TUNING", Tuning(vector_bytes, tile=size, run=size // 8))
+    monkeypatch.setattr(simulator, "TUNING", Tuning(vector_bytes, tile=64 * vector_bytes))
     # Sums over 512 amplitudes and 60 gates, each rounded to float32.
     tolerance = 1e-11 if dtype is torch.complex128 else 5e-5
     assert_native_matches_eager(random_circuit(vector_bytes, 9, 30, dtype=dtype), angles(), tolerance)
@@ -95,7 +94,7 @@ def test_more_gates_than_the_queue_holds(monkeypatch):
         layer = lambda i, q: qu.crx(qu.cnot(qu.ry(q, theta[i % 6], i % 9), i % 9, (i + 4) % 9), 0.3, i % 9, (i + 1) % 9)  # noqa: E731
         return qu.state(bridge.for_loop(300, layer, qu.alloc(9)))
 
-    monkeypatch.setattr(simulator, "TUNING", dataclasses.replace(simulator.TUNING, tile=2048, run=256))
+    monkeypatch.setattr(simulator, "TUNING", dataclasses.replace(simulator.TUNING, tile=2048))
     theta = angles()
     assert_close(bridge.compile(circuit)(theta), circuit(theta))
 

@@ -1,0 +1,145 @@
+"""A unitary gate on one wire as phases, a real rotation, and phases again.
+
+The phases of many gates merge into a few tables. A rotation then costs a third of a full matrix, and it keeps real and
+imaginary parts apart, so that three rotations at once fit the registers.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from bridge import kernels as k
+from bridge.kernels import Pointer, Value
+from dialects.quantum.native import state as layout
+from dialects.quantum.native.numbers import Complex, load_matrix, lowest_bit, parity, store_matrix
+from dialects.quantum.native.state import Machine, matrix_of
+from dialects.quantum.native.tiles import COUNT, EXTRA, PLACED_WORDS, Tile, entry_of
+from dialects.quantum.schedule import ENTRIES
+from dialects.quantum.steps import Nature
+
+MOST_AT_ONCE = 3
+_TANGENT, _COSINE, _TWIST = range(3)
+_LEAST_COSINE = 1e-6  # Three tangents multiply before the cosines bring them back, in float32 too.
+_NEGLIGIBLE = 1e-100
+
+
+def _numbers(placed: Pointer) -> Pointer:
+    return (placed + EXTRA).view(torch.float64)
+
+
+def can_split(placed: Pointer) -> Value:
+    entry = entry_of(placed)
+    is_plain = (entry[layout.CONTROL_COUNT] == 0) & (entry[layout.NATURE] != int(Nature.ANY))
+    return is_plain & (placed[layout.FLIP] != 0) & (Complex.at(matrix_of(entry), 0).norm() > _LEAST_COSINE**2)
+
+
+def _length(number: Complex) -> Value:
+    """With a sign, so that a real number has no phase."""
+    return k.select(number.im == 0, number.re, k.unary("sqrt", number.norm()))
+
+
+def split(placed: Pointer) -> tuple[Complex, Complex, Complex]:
+    """Keep c and t, and return e, a and b, such that the gate is diag(a, b) c [[1, -t], [t, 1]] diag(1, e)."""
+    entry = entry_of(placed)
+    m00, m01, m10, m11 = load_matrix(matrix_of(entry))
+    cosine = _length(m00)
+    first = m00.map(lambda part: part / cosine)
+    ratio = (m01 * first.conjugate()).map(lambda part: -part / cosine)
+    is_turned = ratio.norm() > _NEGLIGIBLE**2
+    tangent = k.select(is_turned, _length(ratio), 0.0)
+    # With no turn any axis would do, but the gradient needs the gate's own.
+    axis = Complex.of(1j).where(entry[layout.NATURE] == int(Nature.ABOUT_X), Complex.of(1))
+    twist = ratio.map(lambda part: part / tangent).where(is_turned, axis)
+    # The larger entry knows its phase better.
+    second = m10.where(m10.norm() > m11.norm(), m11 * twist.conjugate())
+    sign = k.select(m10.norm() > m11.norm(), cosine * tangent, cosine)
+    size = k.select(second.im == 0, k.unary("absf", second.re), _length(second))
+    numbers = _numbers(placed)
+    numbers[_TANGENT], numbers[_COSINE] = tangent, cosine
+    twist.put(numbers + _TWIST, 0)
+    return twist, first, second.map(lambda part: part / k.select(sign < 0, -size, size))
+
+
+def keep_sums(placed: Pointer, found: Pointer, sums: Pointer) -> None:
+    """Only the part of cotangent ⊗ conj(state) along the gate's own axis, which is all that its angle feels."""
+    along, zero = Complex.at(_numbers(placed) + _TWIST, 0).scaled(found[0] * 0.5), Complex.of(0)
+    store_matrix([zero, along.map(Value.__neg__), along.conjugate(), zero], sums)
+
+
+def _pairs(count: int, gate: int) -> list[tuple[int, int]]:
+    return [(j, j | 1 << gate) for j in range(1 << count) if not j >> gate & 1]
+
+
+def _span(masks: list[Value]) -> list[Value]:
+    sums = [k.constant(0)]
+    for mask in masks:
+        sums += [other ^ mask for other in sums]
+    return sums
+
+
+def _pivots(flips: list[Value]) -> Value:
+    pivots = k.constant(0)
+    while flips:
+        pivot = lowest_bit(flips[0])
+        pivots, flips = pivots | pivot, [flip ^ k.select(flip & pivot != 0, flips[0], 0) for flip in flips[1:]]
+    return pivots
+
+
+def _sweep(tile: Tile, gates: list[Pointer], crosses_lanes: bool, sums: Pointer) -> None:
+    machine, count, lanes = tile.machine, len(gates), tile.machine.lanes
+    flips, signs = ([gate[word] for gate in gates] for word in (layout.FLIP, layout.SIGN))
+    offsets, pivots = _span([flip * (2 * lanes) for flip in flips]), _pivots(flips)
+    lane_flips = _span([entry_of(gate)[layout.FLIP] for gate in gates])
+    # For each gate and each parity of a vector's index: the direction of each lane's turn, and then its tangent.
+    turns, scale = k.allocate(4 * count * lanes, machine.real), k.constant(1.0)
+    zero = k.constant([0.0] * lanes, machine.real)
+    for j, gate in enumerate(gates):
+        is_one = k.lane_mask(tile.odd_lanes(entry_of(gate)[layout.SIGN]), lanes)
+        forward = k.select(is_one, zero - 1, zero + 1)
+        for odd, direction in enumerate((forward, -forward)):
+            turns[(4 * j + 2 * odd) * lanes] = direction
+            turns[(4 * j + 2 * odd + 1) * lanes] = direction * _numbers(gate)[_TANGENT].to(machine.real)
+        scale *= _numbers(gate)[_COSINE]
+    totals, index = [k.variable(zero) for _ in gates] * (machine.halves - 1), k.variable(0)
+
+    def lined_up(value: Value, j: int) -> Value:
+        return k.flip_lanes(value, lane_flips[j]) if crosses_lanes and j else value
+
+    with k.loop(tile.size >> count):
+        tile.fetch(1 << count)
+        own = [turns + (4 * j + 2 * parity(index & sign)) * lanes for j, sign in enumerate(signs)]
+        places = [index * (2 * lanes) ^ offset for offset in offsets]
+        for part in (0, lanes):
+            starts = [half.start + part for half in tile.halves]
+            for start in starts:
+                values = [lined_up(start.load(place, lanes), j) for j, place in enumerate(places)]
+                if totals and start is starts[0]:
+                    others = [lined_up(starts[1].load(place, lanes), j) for j, place in enumerate(places)]
+                    for gate, total in enumerate(totals):
+                        (x, y), *rest = _pairs(count, gate)
+                        turn = others[y] * values[x] - others[x] * values[y]
+                        for x, y in rest:
+                            turn = turn + others[y] * values[x] - others[x] * values[y]
+                        total.set(total + turn * own[gate].load(0, lanes))
+                for gate in range(count):
+                    tangent = own[gate].load(lanes, lanes)
+                    for x, y in _pairs(count, gate):
+                        values[x], values[y] = values[x] - tangent * values[y], values[y] + tangent * values[x]
+                for j, place in enumerate(places):
+                    start[place] = lined_up(values[j] * scale.to(machine.real), j)
+        index.set(((index | pivots) + 1) & ~pivots)
+    for j, total in enumerate(totals):
+        sums[j * ENTRIES] += k.vector_sum(total).to(torch.float64)
+
+
+@k.function
+def sweep_rotations(machine: Machine, tile: Pointer, first: Pointer, sums: Pointer) -> None:
+    """The gates share no wire, and their flips of whole vectors are independent."""
+    for count in range(2, MOST_AT_ONCE + 1):
+        with k.when(first[COUNT] == count):
+            gates, flips = [first + j * PLACED_WORDS for j in range(count)], k.constant(0)
+            for gate in gates:
+                flips |= entry_of(gate)[layout.FLIP]
+            for crosses_lanes in (False, True):
+                with k.when((flips & (machine.lanes - 1) != 0) == crosses_lanes):
+                    _sweep(Tile(machine, tile), gates, crosses_lanes, sums)
