@@ -21,6 +21,7 @@ from bridge.adapters.torch import (
     pytree,
     running_autograd_function,
 )
+from bridge.capture.repeats import Repeating
 from bridge.errors import BridgeError, user_line
 
 _state = threading.local()
@@ -178,6 +179,7 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
     try:
         with (
             torch.fx.traceback.preserve_node_meta(),
+            Repeating(),
             _RunTimeIndexing(),
             _ScanningConstants(),
             _Asserting(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Iterator
 
@@ -16,12 +17,24 @@ from bridge.errors import BridgeError, SourceLine
 compiler_lock = threading.RLock()
 
 _context = functools.cache(new_context)
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Compiling makes many objects that last, and the garbage collector would go over them again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextlib.contextmanager
 def mlir_context() -> Iterator[ir.Context]:
     """Hold the context. All IR is read and written inside this."""
-    with compiler_lock, _context() as context, ir.Location.unknown():
+    with compiler_lock, _collecting_seldom(), _context() as context, ir.Location.unknown():
         yield context
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from torch_mlir import ir
 from torch_mlir.dialects import irdl
 
+from bridge.adapters.mlir import declare_classless
+
 # Dialects that load on demand, so that the context cannot yet tell they are taken.
 _RESERVED = frozenset({"check", "interpreter", "mhlo", "sdy", "vhlo"})
 _CLASH_PREFIX = "torch_"
@@ -39,3 +41,4 @@ def extending(dialect: str) -> Iterator[None]:
         module.operation.verify()
         irdl.load_dialects(module)
     _ours.add(dialect)
+    declare_classless(dialect)
