@@ -16,7 +16,7 @@ registry.append_dialect_search_prefix(_CLASSLESS)
 
 
 def declare_classless(dialect: str) -> None:
-    """Give a dialect an empty module. Without one, the bindings search the disk each time they wrap one of its types."""
+    """Give a dialect an empty module. Without one, the bindings search the disk whenever they wrap its types."""
     for name in (_CLASSLESS, f"{_CLASSLESS}.{dialect}"):
         sys.modules.setdefault(name, types.ModuleType(name)).__path__ = []
 

@@ -171,7 +171,7 @@ def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) 
     plan.build(gates, taken, state.vectors, basis.members, bits, is_copied=pivots != (1 << bits) - 1)
     found, arguments = layout.zeroed(plan.sums_width), (machine, state.header, plan.words, offsets, pivots)
     summed_in_shares(
-        state.vectors >> bits, found, plan.sums_width, _sweep_tiles, *arguments, is_threaded=state.is_tiled
+        state.vectors >> bits, found, plan.sums_width, _sweep_tiles, *arguments, most_shares=state.vectors >> bits
     )
     if machine.halves > 1:
         plan.keep_sums(found, sums)

@@ -10,7 +10,7 @@ import torch
 from bridge import hlo
 from bridge import kernels as k
 from bridge.kernels import Frame, Pointer, Value
-from dialects.quantum.native.numbers import Complex, parity
+from dialects.quantum.native.numbers import Complex, lowest_bit, parity
 from dialects.quantum.native.state import (
     BLOCK_BITS,
     ONE,
@@ -21,11 +21,13 @@ from dialects.quantum.native.state import (
     summed_in_shares,
 )
 from dialects.quantum.schedule import integer_table
-from dialects.quantum.simulator import Pauli
+from dialects.quantum.simulator import STATE, Pauli
 
 COLUMNS = FLIPS, SIGNS, YS, PLACE, GROUP_SIZE = range(5)
 _BLOCK = 1 << BLOCK_BITS
 _LARGEST_GROUP = 128
+_BLOCKS_IN_SHARE = 64  # Each share sets every term up anew.
+_THREADED_WORK = 1 << 14  # Vectors times terms.
 _BLOCKS_BETWEEN_TOTALS = 512  # Bounds the rounding error of sums in float32.
 
 
@@ -99,6 +101,11 @@ def _groups(state: State, table: Pointer, count: Value) -> Iterator[_Group]:
         position.set(position + group.size)
 
 
+def _most_shares(state: State, terms: Value) -> Value:
+    is_worthwhile = state.is_tiled | ((state.vectors * terms >= _THREADED_WORK) & ~state.is_one_of_many)
+    return k.select(is_worthwhile, (state.vectors >> BLOCK_BITS) // _BLOCKS_IN_SHARE, 1)
+
+
 def _overlaps(
     start: Value,
     stop: Value,
@@ -111,25 +118,31 @@ def _overlaps(
 ) -> None:
     state, lanes = State(machine, header), machine.lanes
     bras = state.half(half)
-    with _groups(state, table, count) as group, k.loop(start, stop, _BLOCKS_BETWEEN_TOTALS) as first:
-        with k.loop(group.size) as term:
-            group.vectors[term * lanes] = group.zero
-        for is_odd in (0, 1):
-            with (
-                k.when(group.rows[YS] & 1 == is_odd),
-                k.loop(first, k.minimum(stop, first + _BLOCKS_BETWEEN_TOTALS)) as block,
-            ):
-                products = []
-                for index in (block * _BLOCK + j for j in range(_BLOCK)):
-                    bra, ket = bras.load(index ^ group.flip).flipped(group.lane_flip), state.halves[0].load(index)
-                    products.append(bra.re * ket.im - bra.im * ket.re if is_odd else bra.re * ket.re + bra.im * ket.im)
-                for j, component in enumerate(_walsh(products)):
-                    group.spectrum[j * lanes] = component
-                with group.terms(block) as (sign, total, component_at):
-                    total[0] = total.load(0, lanes) + sign * component_at.load(0, lanes)
-        with k.loop(group.size) as term:
-            signed = group.vectors.load(term * lanes, lanes) * group.lane_signs(term)
-            sums[group.column(term, PLACE)] += k.vector_sum(signed).to(torch.float64)
+
+    def add_block(group: _Group, block: Value, is_odd: int) -> None:
+        products = []
+        for index in (block * _BLOCK + j for j in range(_BLOCK)):
+            bra, ket = bras.load(index ^ group.flip).flipped(group.lane_flip), state.halves[0].load(index)
+            products.append(bra.re * ket.im - bra.im * ket.re if is_odd else bra.re * ket.re + bra.im * ket.im)
+        for j, component in enumerate(_walsh(products)):
+            group.spectrum[j * lanes] = component
+        with group.terms(block) as (sign, total, component_at):
+            total[0] = total.load(0, lanes) + sign * component_at.load(0, lanes)
+
+    with _groups(state, table, count) as group:
+        # In an expectation value a block and its partner give the same, so those with one bit set are left out.
+        skipped = k.select(half == STATE, lowest_bit(group.flip >> BLOCK_BITS), 0)
+        halving = (skipped != 0).to(torch.int64)
+        with k.loop(start >> halving, stop >> halving, _BLOCKS_BETWEEN_TOTALS) as first:
+            with k.loop(group.size) as term:
+                group.vectors[term * lanes] = group.zero
+            last = k.minimum(stop >> halving, first + _BLOCKS_BETWEEN_TOTALS)
+            for is_odd in (0, 1):
+                with k.when(group.rows[YS] & 1 == is_odd), k.loop(first, last) as number:
+                    add_block(group, number + (number & -skipped), is_odd)
+            with k.loop(group.size) as term:
+                signed = group.vectors.load(term * lanes, lanes) * group.lane_signs(term)
+                sums[group.column(term, PLACE)] += k.vector_sum(signed).to(torch.float64) * (1 + halving).to(torch.float64)
 
 
 def paulis(machine: Machine, frame: Frame) -> None:
@@ -139,7 +152,7 @@ def paulis(machine: Machine, frame: Frame) -> None:
         with k.loop(count) as place:
             values[place] = 0.0
         arguments = machine, state.header, frame.operand(1, torch.int64), count, frame.operand(2, torch.int64)[0]
-        summed_in_shares(state.vectors >> BLOCK_BITS, values, count, _overlaps, *arguments, is_threaded=state.is_tiled)
+        summed_in_shares(state.vectors >> BLOCK_BITS, values, count, _overlaps, *arguments, most_shares=_most_shares(state, count))
 
     for_each_copy(machine, frame, one_copy)
 
@@ -176,7 +189,7 @@ def add_paulis(machine: Machine, frame: Frame) -> None:
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
         table, count = frame.operand(1, torch.int64), frame.operand_shape(1)[0]
         arguments = machine, state.header, table, count, frame.operand(2, torch.float64) + copy * count
-        k.parallel(state.vectors >> BLOCK_BITS, _add_terms, *arguments, worthwhile=state.is_tiled)
+        k.parallel(state.vectors >> BLOCK_BITS, _add_terms, *arguments, worthwhile=_most_shares(state, count) > 1)
 
     for_each_copy(machine, frame, one_copy)
 
@@ -202,7 +215,7 @@ def wire_probabilities(machine: Machine, frame: Frame) -> None:
         chances, sign = frame.result(1, torch.float64) + 2 * copy, state.signs[frame.operand(1, torch.int64)[0]]
         chances[0] = chances[1] = 0.0
         summed_in_shares(
-            state.vectors, chances, 2, _weigh_sides, machine, state.header, sign, is_threaded=state.is_tiled
+            state.vectors, chances, 2, _weigh_sides, machine, state.header, sign, most_shares=_most_shares(state, k.constant(1))
         )
 
     for_each_copy(machine, frame, one_copy)

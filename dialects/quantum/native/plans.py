@@ -42,6 +42,17 @@ class _Sweep(enum.IntEnum):
     PHASES = 3
 
 
+class _Role(enum.IntEnum):
+    """What becomes of a gate, in the order that they take within a level."""
+
+    TABLED = 0
+    DIAGONAL = 1
+    ROTATION = 2
+    LANE_ROTATION = 3
+    """Kept together, since one of them slows its whole group."""
+    OTHER = 4
+
+
 @k.function
 def _copy(source: Pointer, target: Pointer) -> None:
     with k.loop(PLACED_WORDS) as word:
@@ -122,12 +133,11 @@ class Plan:
     def _add_level(self, gates: Pointer, start: Value, stop: Value, waiting: k.Variable) -> None:
         """`waiting` is the first diagonal gate that no sweep has yet."""
         position, first_rotation, last_rotation = self._next(_SWEEP_COUNT), k.variable(0), k.variable(0)
-        # The roles, in order: for a table; diagonal but of any size; a rotation; one that crosses lanes; the rest.
-        with k.loop(5) as role:
-            first_rotation.set(k.select(role == 2, self.words[_SWEEP_COUNT], first_rotation))
+        with k.loop(len(_Role)) as role:
+            first_rotation.set(k.select(role == int(_Role.ROTATION), self.words[_SWEEP_COUNT], first_rotation))
             last_rotation.set(self.words[_SWEEP_COUNT])
             with k.loop(start, stop) as number, k.when((gate := gates + number * PLACED_WORDS)[SWEEP] == role):
-                with k.when(role == 0):
+                with k.when(role == int(_Role.TABLED)):
                     _copy(gate, self._diagonal(self._next(_DIAGONAL_COUNT)))
                 with k.otherwise():
                     self._add_sweep(gate)
@@ -135,7 +145,8 @@ class Plan:
         with k.loop(2) as side:
             is_after = side != 0
             with k.loop(first_rotation.get(), last_rotation.get()) as number:
-                with k.when((rotation := self._sweep(number))[SWEEP] != int(_Sweep.DENSE)):
+                rotation = self._sweep(number)
+                with k.when(rotation[SWEEP] != int(_Sweep.DENSE)):
                     twist, first, second = rotations.split(rotation)
                     self._add_phases(rotation, first.where(is_after, Complex.of(1)), second.where(is_after, twist))
             with k.when(~is_after & (self.words[_SWEEP_COUNT] > position + 1)):
@@ -148,8 +159,9 @@ class Plan:
         entry = entry_of(gate)
         is_apart = (entry[layout.NATURE] == int(Nature.ANY)) & k.constant(self.machine.halves > 1)
         crosses = entry[layout.FLIP] & (self.machine.lanes - 1) != 0
-        mixing = k.select(rotations.can_split(gate), 2 + crosses.to(torch.int64), 4)
-        return k.select(entry[layout.FLIP] == 0, is_apart.to(torch.int64), mixing)
+        rotation = k.select(crosses, int(_Role.LANE_ROTATION), int(_Role.ROTATION))
+        diagonal = k.select(is_apart, int(_Role.DIAGONAL), int(_Role.TABLED))
+        return k.select(entry[layout.FLIP] == 0, diagonal, k.select(rotations.can_split(gate), rotation, int(_Role.OTHER)))
 
     def build(
         self, gates: Pointer, count: Value, vectors: Value, tile_basis: Pointer, tile_bits: Value, is_copied: Value

@@ -37,7 +37,7 @@ def allocate(machine: Machine, frame: Frame) -> None:
         header, qubits = storage + copy * words, sizes[0]
         header[layout.QUBITS], header[layout.VECTORS], header[layout.CAPACITY] = qubits, sizes[1], sizes[2]
         header[layout.QUEUED] = header[layout.ORIGIN] = 0
-        header[layout.IS_BLANK] = int(machine.halves == 1)
+        header[layout.COPIES], header[layout.IS_BLANK] = copies, int(machine.halves == 1)
         state = State(machine, header)
         with k.loop(qubits) as wire:
             state.flips[wire] = state.signs[wire] = 1 << (qubits - 1 - wire)

@@ -19,7 +19,7 @@ from bridge.kernels import Pointer, Value
 from dialects.quantum.native.numbers import Complex, each_bit
 
 WIRES = 48
-QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN, IS_BLANK = range(6)
+QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN, COPIES, IS_BLANK = range(7)
 """While a register is blank, it is in the zero state and its amplitudes have not been written."""
 FLIPS, SIGNS, LATEST, DEPTHS, HEADER_WORDS = (8 + WIRES * part for part in range(5))
 ONE = 1 << 62
@@ -128,6 +128,10 @@ class State:
         return Amplitudes(self.machine, self.halves[0].vector(self.vectors * number))
 
     @property
+    def is_one_of_many(self) -> Value:
+        return self.header[COPIES] > 1
+
+    @property
     def is_tiled(self) -> Value:
         return self.vectors > self.machine.tile_vectors
 
@@ -168,7 +172,7 @@ def release(memory: Pointer) -> None:
 
 
 def summed_in_shares(
-    count: Value, sums: Pointer, width: Value | int, body: Callable[..., None], *args: Any, is_threaded: Value
+    count: Value, sums: Pointer, width: Value | int, body: Callable[..., None], *args: Any, most_shares: Value
 ) -> None:
     """Run `body(start, stop, partial, *args)` over `range(count)`, and add the `width` partial sums to `sums`.
 
@@ -182,9 +186,9 @@ def summed_in_shares(
         with k.loop(first, last) as share:
             work(total * share // shares, total * (share + 1) // shares, partial + share * step, *rest)
 
-    with k.when(is_threaded):
+    with k.when(most_shares > 1):
         affordable = k.maximum(_SUMS_IN_ALL_SHARES // (stride + 1), _LEAST_SHARES)
-        shares = k.minimum(k.minimum(count, _MOST_SHARES), 1 << (63 - k.unary("ctlz", affordable)))
+        shares = 1 << (63 - k.unary("ctlz", k.minimum(k.minimum(most_shares, _MOST_SHARES), affordable)))
         partial = zeroed(shares * stride)
         k.parallel(shares, run, count, shares, partial, stride, *args)
         with k.loop(shares) as share, k.loop(width) as position:
