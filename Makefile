@@ -8,8 +8,9 @@ BIN := .venv/bin
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Two workers share the cores, so idle threads must not spin.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
 
 lint: .venv/installed
 	$(BIN)/ruff check --output-format concise .

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,7 @@ class XlaProgram:
             self._loaded = client.compile_and_load(artifact, devices, options)
         else:
             self._loaded = client.deserialize_executable(compiled, devices, options)
+        self.start: Callable[[list[Any]], Any] = self._loaded.execute_sharded
 
     def serialize(self) -> bytes:
         """What to pass as `compiled`, on this machine."""
@@ -49,10 +50,11 @@ class XlaProgram:
         statistics = self._loaded.get_compiled_memory_stats()
         return statistics.temp_size_in_bytes + statistics.output_size_in_bytes
 
-    def __call__(self, buffers: Sequence[Any]) -> list[Any]:
-        """The results, as DLPack capsules."""
-        results = self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
-        return [_jax.buffer_to_dlpack_managed_tensor(shards[0]) for shards in results]
+
+def as_capsules(running: Any) -> Iterator[Any]:
+    """Wait for what `XlaProgram.start` returned, and give the results as DLPack capsules."""
+    results = [shards[0].block_until_ready() for shards in running.disassemble_into_single_device_arrays()]
+    return map(_jax.buffer_to_dlpack_managed_tensor, results)
 
 
 def buffer_maker(shape: Sequence[int], dtype: Any) -> Callable[[np.ndarray], Any]:

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ __all__ = [
 
 Schema = torch._C.FunctionSchema
 from_dlpack = torch._C._from_dlpack
+empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+"""From a shape, strides and a dtype, as Inductor allocates."""
 assert_true = torch._check
 python_assert = torch._assert
 
@@ -143,6 +145,26 @@ def keeping_custom_ops() -> Iterator[None]:
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors, real or fake, that are views of the same memory."""
     return tensor.untyped_storage()._cdata
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values simply lie at its `data_ptr()`, row by row."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return torch._C._dispatch_keys(tensor).raw_repr() in _plain_keys() and tensor.is_contiguous()
+
+
+@functools.cache
+def _plain_keys() -> tuple[int, ...]:
+    with torch.inference_mode(False):
+        usual = empty_on_cpu((), (), torch.float32)
+    with torch.inference_mode():
+        return tuple(torch._C._dispatch_keys(x).raw_repr() for x in (usual, empty_on_cpu((), (), torch.float32)))
+
+
+def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that as many tensors differ from these only in their values, and that autocast is as it is now."""
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_transforming() -> bool:

@@ -7,11 +7,11 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 
-from bridge.adapters.torch import is_tracing, share_module_state
+from bridge.adapters.torch import is_plain, is_tracing, likeness, share_module_state
 from bridge.api.exported import Exported
 from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options, is_native
@@ -35,6 +35,17 @@ class _Entry:
     depends_on_strides: bool
 
 
+class _Repeat(NamedTuple):
+    """What it takes to make the latest call again on other values."""
+
+    arity: int
+    weights: tuple[torch.Tensor, ...]
+    are_alike: Callable[..., bool]
+    is_current: Callable[[], bool]
+    default_dtype: torch.dtype
+    run: Callable[[Sequence[torch.Tensor]], Any]
+
+
 def _types(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
@@ -51,10 +62,19 @@ class CompiledFunction:
         self._by_environment: dict[Hashable, dict[Hashable, _Entry]] = {}
         self._current: tuple[Environment, dict[Hashable, _Entry]] | None = None
         self._latest: Program | None = None
+        self._repeat: _Repeat | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_capturing() or is_tracing():
             return self.__wrapped__(*args, **kwargs)  # It becomes part of the program around it.
+        if self._repeat and not kwargs:
+            arity, weights, are_alike, is_current, default_dtype, run = self._repeat
+            is_same = len(args) == arity and are_alike(*args, *weights) and torch.get_default_dtype() is default_dtype
+            if is_same and is_current():
+                return run(args + weights)
+        return self._look_up_and_run(args, kwargs)
+
+    def _look_up_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
             tensors, structure = list(args), None
         else:
@@ -70,8 +90,16 @@ class CompiledFunction:
         weights = _weights(entry.program, current[0]) if entry else []
         if entry is None or _types(weights) != entry.weight_types:
             entry, weights = self._compile(key, tensors, args, kwargs)
-        self._latest = entry.program
-        return entry.program.run(tensors + weights)
+            current = self._current or current
+        is_repeated, given = self._latest is entry.program, tensors + weights
+        self._latest, self._repeat = entry.program, None
+        result = entry.program.run(given)
+        if is_repeated and structure is None and given and all(map(is_plain, given)):
+            run, is_current = entry.program.runner(given), current[0].is_current
+            self._repeat = _Repeat(
+                len(args), tuple(weights), likeness(given), is_current, torch.get_default_dtype(), run
+            )
+        return result
 
     def _refresh(self) -> tuple[Environment, dict[Hashable, _Entry]]:
         # Under the lock, since a capture on another thread swaps fake tensors into the modules.

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from bridge.adapters.torch import is_transforming
 from bridge.api.gradients import Gradients, refuse_transforms
 from bridge.backends.placement import Placed, for_capture, together
 from bridge.capture.failures import InferenceOnlyError
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
-from bridge.runtime.executable import Callee
+from bridge.runtime.executable import Callee, Executable
 
 if TYPE_CHECKING:
     from bridge.api.exported import Exported
@@ -29,6 +30,7 @@ class Program:
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""
         self.mlir: Callable[..., str] = exported.mlir
+        self._callee = executable
         self.executable = Placed(executable)
         self._gradients = Gradients(exported, target, self.executable, executable.written)
 
@@ -42,6 +44,20 @@ class Program:
         if is_training:
             tensors = together(tensors, self.executable.written)
         return self.exported.convention.results.fill((self._gradients if is_training else self.executable)(tensors))
+
+    def runner(self, tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
+        """`run`, for plain tensors that differ from these, which it has taken, only in their values."""
+        if not isinstance(self._callee, Executable):
+            return self.run
+        fill, run_plain = self.exported.convention.results.filler(), self._callee.run_plain
+        wants_gradient = any(tensor.requires_grad for tensor in tensors)
+
+        def run(tensors: Sequence[torch.Tensor]) -> Any:
+            if (wants_gradient and torch.is_grad_enabled()) or is_transforming():
+                return self.run(tensors)
+            return fill(run_plain(tensors))
+
+        return run
 
     @property
     def backward(self) -> Exported:
@@ -92,6 +108,9 @@ class DynamicProgram(Program):
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         return self.for_inputs(tensors).run(tensors)
+
+    def runner(self, tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
+        return self.run
 
     @property
     def backward(self) -> Exported:

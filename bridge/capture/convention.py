@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import keyword
+import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -68,6 +69,10 @@ class Template:
             return values[0]
         remaining = iter(values)
         return pytree.tree_unflatten([next(remaining) if leaf is _TENSOR else leaf for leaf in self.leaves], self.spec)
+
+    def filler(self) -> Callable[[Sequence[Any]], Any]:
+        """`fill`, but quicker for one tensor."""
+        return operator.itemgetter(0) if self.spec.is_leaf() and self.leaves[0] is _TENSOR else self.fill
 
     def require_plain(self, role: str) -> None:
         for leaf in self.leaves:

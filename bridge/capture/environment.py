@@ -80,20 +80,25 @@ class Environment:
         while pending:
             pending.extend(reversed(list(self._visit(*pending.pop()))))
         self.key = tuple(self._facts)
-        self._values = list(self._live_values())
+        self._values = self._live_values()
 
     def is_current(self) -> bool:
         """Whether nothing has been rebound since the snapshot. Quick enough for every call."""
-        values = list(self._live_values())
-        return (
-            len(values) == len(self._values)
-            and all(map(operator.is_, values, self._values))
-            and all(array.tobytes() == content for array, content in self._arrays)
-        )
+        values = self._live_values()
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            return False
+        return not self._arrays or all(array.tobytes() == content for array, content in self._arrays)
 
-    def _live_values(self) -> Iterator[object]:
-        entries = [scope.get(name, _MISSING) for scope, name in self._entries]
-        return itertools.chain(*self._containers, entries, map(_cell_value, self._cells))
+    def _live_values(self) -> list[object]:
+        values = [scope.get(name, _MISSING) for scope, name in self._entries]
+        for container in self._containers:
+            values += container
+        for cell in self._cells:
+            try:
+                values.append(cell.cell_contents)
+            except ValueError:
+                values.append(_MISSING)
+        return values
 
     def _visit(self, name: str, value: Any) -> Iterator[tuple[str, object]]:
         """Record `value`, and yield what it holds."""

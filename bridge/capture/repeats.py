@@ -50,7 +50,7 @@ class _Call:
         if not self.nodes and self.number is None:
             raise _UnusualError
 
-    def _facts(self, value: Any) -> Hashable:
+    def _facts(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind in _CONSTANTS:
             return kind, repr(value)

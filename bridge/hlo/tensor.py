@@ -185,8 +185,11 @@ def constant(value: Number | Sequence[Any] | np.ndarray | torch.Tensor, dtype: t
 
 
 def constant_value(x: Tensor) -> np.ndarray | None:
-    """The values of a constant of real numbers; None for anything else."""
+    """The values of a constant; None for anything else, and for bfloat16."""
     op = producer(x.value)
+    if op is not None and op.name == "stablehlo.complex":
+        real, imag = (constant_value(Tensor(part)) for part in op.operands)
+        return None if real is None or imag is None else torch.complex(torch.tensor(real), torch.tensor(imag)).numpy()
     if op is None or op.name != "stablehlo.constant" or x.dtype.is_complex or x.dtype is torch.bfloat16:
         return None
     elements = op.attributes["value"]

@@ -100,7 +100,8 @@ class _Threader:
         arguments, where = arguments_of(op), source_line(op.location)
         self.checks.append({key: arguments[key] for key in ("message", "error")} | (where._asdict() if where else {}))
         value = hlo.constant(0) if arguments["value"] is None else arguments["value"]
-        failed = hlo.stack([hlo.constant(len(self.checks)), value])
+        # XLA would run a concatenation as a step of its own.
+        failed = hlo.select(hlo.constant([True, False]), len(self.checks), value)
         return hlo.select(_is_clear(status) & ~arguments["ok"], failed, status)
 
     def _extended(self, op: ir.Operation, operands: list[hlo.Tensor], state: State, effects: list[str]) -> ir.Operation:

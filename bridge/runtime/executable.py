@@ -6,19 +6,20 @@ import dataclasses
 import io
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch_mlir import ir
 
-from bridge.adapters.jax import XlaError, XlaProgram, buffer_maker, stablehlo_version
+from bridge.adapters.jax import XlaError, XlaProgram, stablehlo_version
 from bridge.adapters.mlir import stablehlo
-from bridge.adapters.torch import from_dlpack, storage_key
+from bridge.adapters.torch import is_plain, likeness, storage_key
 from bridge.capture.exporting import require_dense_cpu
 from bridge.errors import BridgeError, SourceLine, summary
 from bridge.ir.disk_cache import Entry
-from bridge.ir.dtypes import describe, numpy_dtype, to_numpy
+from bridge.ir.dtypes import describe, to_numpy
 from bridge.ir.timing import stage
 from bridge.ir.walk import main_function, walk
 from bridge.kernels import Library, library_for
@@ -28,6 +29,7 @@ from bridge.lowering.callbacks import is_callback
 from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
 from bridge.runtime.callbacks import RAISED, activity, enable_callbacks, take_exception
+from bridge.runtime.mailbox import MailedProgram
 from bridge.runtime.memory import release_free_memory, require_memory
 
 _LARGEST_CACHED = 64 << 20  # Bytes. A larger program has its weights inline.
@@ -166,25 +168,45 @@ class Executable(Callee):
 
     def __init__(self, module: ir.Operation) -> None:
         super().__init__(module)
-        self._program = _compile(module)
-        self.bytes_needed = self._program.bytes_needed()
+        self._program = MailedProgram(module, _compile)
+        self.bytes_needed = self._program.program.bytes_needed()
         """For results and intermediate values, by XLA's own account."""
-        self._lenders = [buffer_maker(p.shape, numpy_dtype(p.dtype)) for p in self.parameters]  # type: ignore[arg-type]
-        self._lend_seed = buffer_maker((), "int64") if self._has_seed else None
+        self._is_simple = not (self._has_status or self.written or self._numbers)
+        self._are_checked: Callable[..., bool] | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
-        if activity.inside_callback:
-            raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
+        if self._are_checked and len(tensors) == len(self.parameters) and self._are_checked(*tensors):
+            return self.run_plain(tensors, seed)
         for parameter, tensor in zip(self.parameters, tensors, strict=True):
             parameter.check(tensor)
+        if tensors and all(map(is_plain, tensors)):
+            self._are_checked = likeness(tensors)
+        return self.run_plain(tensors, seed, [x if is_plain(x) else _plain_copy(x) for x in tensors])
+
+    def run_plain(
+        self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None, copies: Sequence[torch.Tensor] = ()
+    ) -> list[Any]:
+        """For tensors that are known to fit the parameters. They, or else their `copies`, must be plain."""
+        if activity.inside_callback:
+            raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
         if self.written:
             refuse_aliases(self.parameters, tensors, self.written)
-        buffers = [lend(to_numpy(tensor)) for lend, tensor in zip(self._lenders, tensors, strict=True)]
-        if self._lend_seed:
-            buffers.append(self._lend_seed((new_seed() if seed is None else seed).numpy()))
+        inputs = copies or tensors
+        if self._has_seed:
+            inputs = (*inputs, _plain_copy(new_seed() if seed is None else seed))
         thread_count.value = torch.get_num_threads()
         try:
-            results: list[Any] = [from_dlpack(capsule) for capsule in self._program(buffers)]
+            results = self._program(inputs)
         except XlaError as error:
             raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
-        return self._finished(results, tensors)
+        return results if self._is_simple else self._finished(results, tensors)
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """By way of NumPy, which refuses a tensor that has no memory of its own."""
+    array = to_numpy(tensor)
+    return (
+        torch.from_numpy(array.view(np.int16)).view(tensor.dtype)
+        if tensor.dtype is torch.bfloat16
+        else torch.from_numpy(array)
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from bridge import ext, hlo
@@ -27,8 +28,13 @@ def check_wires(layout: Layout, wires: Sequence[Wire]) -> list[hlo.Tensor]:
 
 def check_isometry(layout: Layout, matrix: hlo.Tensor, message: str) -> None:
     """The columns must be orthonormal, in each matrix of a batch."""
+    tolerance, known = validation.tolerance(layout.dtype, matrix.dtype), hlo.constant_value(matrix)
+    if known is not None:
+        columns = known.astype(np.complex128)
+        if (abs(columns.conj().swapaxes(-1, -2) @ columns - np.eye(columns.shape[-1])) <= tolerance).all():
+            return
     exact, rows = hlo.convert(matrix, torch.complex128), matrix.ndim - 2
     product = hlo.dot(hlo.conjugate(exact), exact, ([rows], [rows]), (range(rows), range(rows)))
     is_diagonal = hlo.compare("EQ", hlo.iota(product.shape, rows), hlo.iota(product.shape, rows + 1))
     error = hlo.unary("abs", product - hlo.convert(is_diagonal, product.dtype))
-    ext.check(error <= validation.tolerance(layout.dtype, matrix.dtype), message, error=ValueError)
+    ext.check(error <= tolerance, message, error=ValueError)

@@ -13,6 +13,7 @@ import torch
 
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
+from dialects.quantum import branches
 from dialects.quantum.checks import check_wires
 from dialects.quantum.register import MOST_SIMULATED, PAIR, REGISTER, Layout
 from dialects.quantum.simulator import Simulator
@@ -149,7 +150,7 @@ class _Walk:
                         entry.build()
                 if op.name in rules:
                     self._lower(op, held, find)
-                else:
+                elif not self._flatten(op, held, find):
                     self._pass_through(op, held, outer, find)
 
     def _lower(self, op: ir.Operation, held: dict[ir.Value, Held], find: Callable[[ir.Value], Held]) -> None:
@@ -168,6 +169,19 @@ class _Walk:
             else:
                 results[0].waiting[result] = lambda found, value=value, kind=result.type: fitted(value(found), kind)
         self.lowered.append(op)
+
+    def _flatten(self, op: ir.Operation, held: dict[ir.Value, Held], find: Callable[[ir.Value], Held]) -> bool:
+        """Turn a branch into steps, if it can be."""
+        if op.name != "scf.if" or len(op.results) != 1 or _halves(op.result.type) != 1:
+            return False
+        simulator = _simulator(self.make, op.result.type)
+        if not simulator.skips_steps or (found := branches.as_steps(op, simulator.most_controls)) is None:
+            return False
+        source, steps = found
+        find(source).steps += steps
+        held[op.result] = held.pop(source)
+        self.lowered.append(op)
+        return True
 
     def _pass_through(
         self, op: ir.Operation, held: dict[ir.Value, Held], outer: dict[ir.Value, Held], find: Callable[..., Held]

@@ -22,6 +22,7 @@ ENTRIES = 8
 """A matrix is its four entries, row by row, each as its real and imaginary part. One of 4×4 counts as four."""
 
 _LARGEST_SOURCE = 1 << 16
+_MOST_SELECTED = 8  # XLA fuses so many choices into one step.
 
 
 def integer_table(rows: Sequence[Sequence[Wire]], width: int) -> hlo.Tensor:
@@ -32,7 +33,11 @@ def integer_table(rows: Sequence[Sequence[Wire]], width: int) -> hlo.Tensor:
     table = hlo.constant(codes)
     if not late:
         return table
-    return hlo.select(table < 0, hlo.gather(hlo.stack(late), [hlo.constant(np.maximum(-1 - codes, 0))]), table)
+    if len(late) > _MOST_SELECTED:
+        return hlo.select(table < 0, hlo.gather(hlo.stack(late), [hlo.constant(np.maximum(-1 - codes, 0))]), table)
+    for entry in late:
+        table = hlo.select(hlo.constant(codes == places[id(entry)]), entry, table)
+    return table
 
 
 def wire_mask(wires: Sequence[Wire]) -> Wire:
@@ -77,7 +82,7 @@ def real_entries(matrix: hlo.Tensor) -> hlo.Tensor:
     """Shape (..., 2, 2) as (..., 1, ENTRIES), or (..., 4, 4) as (..., 4, ENTRIES)."""
     exact = hlo.convert(matrix, torch.complex128)
     parts = hlo.stack([hlo.unary("real", exact), hlo.unary("imag", exact)], exact.ndim)
-    return hlo.reshape(parts, (*exact.shape[:-2], exact.shape[-1] ** 2 // 4, ENTRIES))
+    return hlo.reshape(parts, (*exact.shape[:-2], exact.type.shape[-1] ** 2 // 4, ENTRIES))
 
 
 def complex_entries(entries: hlo.Tensor) -> hlo.Tensor:
@@ -139,6 +144,11 @@ def _known(step: Step, folding: bool) -> Form | None:
     return None if value is None else fixed(step.form.at(float(value)) if step.form else np.asarray(value))
 
 
+def _kind(step: Step) -> Wire:
+    kind = int(step.kind)
+    return kind if step.condition is None else hlo.select(step.condition, hlo.constant(kind), int(Kind.SKIPPED))
+
+
 class Schedule:
     """`table` has a row for each step. Its MATRIX counts through `shared`, of shape (rows, ENTRIES), and then through
     `batched`, of shape (copies, rows, ENTRIES). With `folding`, constant angles and matrices are worked out here."""
@@ -154,13 +164,14 @@ class Schedule:
                 group = batched if step.parameter.ndim > (0 if step.form else 2) else shared
                 (group.rotations if step.form else group.given).append(step)
         varying = [*shared.rotations, *shared.given, *batched.rotations, *batched.given]
-        rows, row = {}, 0
+        rows: dict[Step, int] = {}
+        row = 0
         for users in (*constants.values(), *([step] for step in varying)):
             rows |= dict.fromkeys(users, row)
             row += 4 if users[0].kind is Kind.TWO_WIRES else 1
         self._first_varying = rows[varying[0]] if varying else row
         self.table = integer_table(
-            [(int(s.kind), s.target, wire_mask(s.controls), rows[s], int(s.nature)) for s in steps], len(COLUMNS)
+            [(_kind(s), s.target, wire_mask(s.controls), rows[s], int(s.nature)) for s in steps], len(COLUMNS)
         )
         self.shared = hlo.concatenate([_entries([form.constant for form in constants]), *shared.matrices()])
         self.batched = hlo.concatenate(batched.matrices() or [hlo.full((copies, 0, ENTRIES), 0, torch.float64)], 1)

@@ -43,6 +43,8 @@ class Simulator(abc.ABC):
     storage: Tensor
     most_controls: float = math.inf
     """A step with more controls than this goes to `apply_isometry`."""
+    skips_steps = False
+    """Whether `apply` takes steps that have a condition."""
 
     def __init__(self, layout: Layout, halves: int) -> None:
         self.layout, self.halves = layout, halves

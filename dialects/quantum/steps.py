@@ -22,6 +22,7 @@ class Kind(enum.IntEnum):
     DENSE = 1
     DIAGONAL = 2
     TWO_WIRES = 3
+    SKIPPED = 4
 
 
 class Nature(enum.IntEnum):
@@ -47,6 +48,8 @@ class Step:
     form: Form | None
     parameter: hlo.Tensor | None = None
     is_diagonal: bool = False
+    condition: hlo.Tensor | None = None
+    """Only for a simulator that `skips_steps`."""
 
     @property
     def kind(self) -> Kind:

@@ -29,10 +29,12 @@ def measure(tool: str, name: str) -> dict[str, Any] | None:
         return None
     first, result = _timed(call)
     times = [first] if getattr(workload, "is_cold", False) else [_timed(call)[0]]
+    total = times[0]
     while not getattr(workload, "is_cold", False) and times[0] < _SLOW_CALL and len(times) < _MOST_CALLS:
-        if len(times) >= _LEAST_CALLS and sum(times) > _SECONDS:
+        if len(times) >= _LEAST_CALLS and total > _SECONDS:
             break
         times.append(_timed(call)[0])
+        total += times[-1]
     return {"workload": name, "seconds": statistics.median(times), "result": [float(number) for number in result]}
 
 

@@ -30,7 +30,7 @@ def _empty_cache(tmp_path, monkeypatch):
 def test_a_second_process_compiles_nothing(tmp_path):
     (tmp_path / "bell.mlir").write_text(str(bridge.export(lambda: qu.expval_z(qu.y(qu.alloc(15), 0), [0, 1]))))
     first, second = (run_python("-c", PROGRAM, cwd=tmp_path) for _ in range(2))
-    assert first.stdout == "compiling\n" * 4 + "[-1.0, 1.0]\n", first.stderr
+    assert first.stdout == "compiling\n" * 5 + "[-1.0, 1.0]\n", first.stderr
     assert second.stdout == "[-1.0, 1.0]\n", second.stderr
 
 

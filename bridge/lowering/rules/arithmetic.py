@@ -54,7 +54,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     XLA multiplies by the reciprocal of a divisor that is constant or broadcast, which makes 49 / 49 less than 1.
     Choosing `a` itself where it is NaN changes no result, and hides what the divisor is.
     """
-    known = hlo.constant_value(b)
+    known = None if b.dtype.is_complex else hlo.constant_value(b)
     is_power_of_two = known is not None and (abs(np.frexp(known.astype(np.float64))[0]) == 0.5).all()
     is_argument = producer(b.value) is None and b.type == a.type
     if not a.dtype.is_floating_point or is_power_of_two or is_argument:

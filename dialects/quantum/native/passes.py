@@ -7,6 +7,7 @@ loops and branches gain as much as a fixed circuit.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 
 import torch
@@ -26,6 +27,7 @@ from dialects.quantum.schedule import ENTRIES
 _FLIPS = (layout.FLIP, layout.SECOND_FLIP)
 _SIGNS = range(layout.SIGN, layout.MASKS)
 _MOST_SKIPPED = 40
+_FEWEST_PLANNED = 5
 
 
 def _tile_bits(machine: Machine) -> int:
@@ -204,7 +206,11 @@ def flush(machine: Machine, header: Pointer, sums: Pointer) -> None:
     if machine.halves == 1:
         with k.when(header[layout.IS_BLANK] != 0):
             write_start(state)
-    (_in_passes if machine.plans else _one_by_one)(state, sums)
+    if machine.plans:
+        with k.when(state.is_tiled | (header[layout.QUEUED] >= _FEWEST_PLANNED)):
+            _in_passes(state, sums)
+    with k.otherwise() if machine.plans else contextlib.nullcontext():
+        _one_by_one(state, sums)
     header[layout.QUEUED] = 0
     with k.loop(header[layout.QUBITS]) as wire:
         header[layout.LATEST + wire], header[layout.DEPTHS + wire] = -1, 0

@@ -142,7 +142,9 @@ def _overlaps(
                     add_block(group, number + (number & -skipped), is_odd)
             with k.loop(group.size) as term:
                 signed = group.vectors.load(term * lanes, lanes) * group.lane_signs(term)
-                sums[group.column(term, PLACE)] += k.vector_sum(signed).to(torch.float64) * (1 + halving).to(torch.float64)
+                sums[group.column(term, PLACE)] += k.vector_sum(signed).to(torch.float64) * (1 + halving).to(
+                    torch.float64
+                )
 
 
 def paulis(machine: Machine, frame: Frame) -> None:
@@ -152,7 +154,9 @@ def paulis(machine: Machine, frame: Frame) -> None:
         with k.loop(count) as place:
             values[place] = 0.0
         arguments = machine, state.header, frame.operand(1, torch.int64), count, frame.operand(2, torch.int64)[0]
-        summed_in_shares(state.vectors >> BLOCK_BITS, values, count, _overlaps, *arguments, most_shares=_most_shares(state, count))
+        summed_in_shares(
+            state.vectors >> BLOCK_BITS, values, count, _overlaps, *arguments, most_shares=_most_shares(state, count)
+        )
 
     for_each_copy(machine, frame, one_copy)
 
@@ -215,7 +219,14 @@ def wire_probabilities(machine: Machine, frame: Frame) -> None:
         chances, sign = frame.result(1, torch.float64) + 2 * copy, state.signs[frame.operand(1, torch.int64)[0]]
         chances[0] = chances[1] = 0.0
         summed_in_shares(
-            state.vectors, chances, 2, _weigh_sides, machine, state.header, sign, most_shares=_most_shares(state, k.constant(1))
+            state.vectors,
+            chances,
+            2,
+            _weigh_sides,
+            machine,
+            state.header,
+            sign,
+            most_shares=_most_shares(state, k.constant(1)),
         )
 
     for_each_copy(machine, frame, one_copy)

@@ -161,7 +161,9 @@ class Plan:
         crosses = entry[layout.FLIP] & (self.machine.lanes - 1) != 0
         rotation = k.select(crosses, int(_Role.LANE_ROTATION), int(_Role.ROTATION))
         diagonal = k.select(is_apart, int(_Role.DIAGONAL), int(_Role.TABLED))
-        return k.select(entry[layout.FLIP] == 0, diagonal, k.select(rotations.can_split(gate), rotation, int(_Role.OTHER)))
+        return k.select(
+            entry[layout.FLIP] == 0, diagonal, k.select(rotations.can_split(gate), rotation, int(_Role.OTHER))
+        )
 
     def build(
         self, gates: Pointer, count: Value, vectors: Value, tile_basis: Pointer, tile_bits: Value, is_copied: Value

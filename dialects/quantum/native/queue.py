@@ -114,8 +114,8 @@ def _append(state: State, row: Pointer, flip: Value, matrix: Pointer, level: Val
     store_matrix(load_matrix(matrix), matrix_of(entry))
     with k.when(row[schedule.KIND] == int(Kind.TWO_WIRES)):
         entry[layout.SECOND_FLIP] = combined(state.flips, row[schedule.CONTROLS])
-        with k.loop(ENTRIES, 4 * ENTRIES) as j:
-            matrix_of(entry)[j] = matrix[j]
+        with k.loop(ENTRIES, 4 * ENTRIES) as word:
+            matrix_of(entry)[word] = matrix[word]
 
 
 def _enqueue(state: State, row: Pointer, matrix: Pointer, slot: Value, sums: Pointer) -> Value:
@@ -147,7 +147,8 @@ def apply(machine: Machine, frame: Frame) -> None:
         steps, unused = _Steps(frame, copy), k.allocate(ENTRIES, torch.float64)
         with k.loop(steps.count) as position:
             row = steps.row(position)
-            _enqueue(state, row, steps.matrix(row), k.constant(0), unused)
+            with k.when(row[schedule.KIND] != int(Kind.SKIPPED)):
+                _enqueue(state, row, steps.matrix(row), k.constant(0), unused)
         with k.when(frame.operand(4, torch.int8)[0] != 0):
             flush(machine, state.header, unused)
 

@@ -6,6 +6,9 @@ imaginary parts apart, so that three rotations at once fit the registers.
 
 from __future__ import annotations
 
+import functools
+import itertools
+
 import torch
 
 from bridge import kernels as k
@@ -85,48 +88,53 @@ def _pivots(flips: list[Value]) -> Value:
     return pivots
 
 
+def _turns(tile: Tile, gate: Pointer) -> Pointer:
+    """For each parity of a vector's index under the gate's sign: each lane's direction of turn, then its tangent."""
+    lanes, real = tile.machine.lanes, tile.machine.real
+    turns, one = k.allocate(4 * lanes, real), k.constant([1.0] * lanes, real)
+    even = k.select(k.lane_mask(tile.odd_lanes(entry_of(gate)[layout.SIGN]), lanes), -one, one)
+    for is_odd, direction in enumerate((even, -even)):
+        turns[2 * is_odd * lanes] = direction
+        turns[(2 * is_odd + 1) * lanes] = direction * _numbers(gate)[_TANGENT].to(real)
+    return turns
+
+
+def _torque(state: list[Value], cotangent: list[Value], pairs: list[tuple[int, int]]) -> Value:
+    (x, y), *rest = pairs
+    total = cotangent[y] * state[x] - cotangent[x] * state[y]
+    for x, y in rest:
+        total = total + cotangent[y] * state[x] - cotangent[x] * state[y]
+    return total
+
+
 def _sweep(tile: Tile, gates: list[Pointer], crosses_lanes: bool, sums: Pointer) -> None:
     machine, count, lanes = tile.machine, len(gates), tile.machine.lanes
     flips, signs = ([gate[word] for gate in gates] for word in (layout.FLIP, layout.SIGN))
     offsets, pivots = _span([flip * (2 * lanes) for flip in flips]), _pivots(flips)
-    lane_flips = _span([entry_of(gate)[layout.FLIP] for gate in gates])
-    # For each gate and each parity of a vector's index: the direction of each lane's turn, and then its tangent.
-    turns, scale = k.allocate(4 * count * lanes, machine.real), k.constant(1.0)
-    zero = k.constant([0.0] * lanes, machine.real)
-    for j, gate in enumerate(gates):
-        is_one = k.lane_mask(tile.odd_lanes(entry_of(gate)[layout.SIGN]), lanes)
-        forward = k.select(is_one, zero - 1, zero + 1)
-        for odd, direction in enumerate((forward, -forward)):
-            turns[(4 * j + 2 * odd) * lanes] = direction
-            turns[(4 * j + 2 * odd + 1) * lanes] = direction * _numbers(gate)[_TANGENT].to(machine.real)
-        scale *= _numbers(gate)[_COSINE]
-    totals, index = [k.variable(zero) for _ in gates] * (machine.halves - 1), k.variable(0)
+    lane_flips, tables = _span([entry_of(gate)[layout.FLIP] for gate in gates]), [_turns(tile, gate) for gate in gates]
+    scale = functools.reduce(Value.__mul__, (_numbers(gate)[_COSINE] for gate in gates)).to(machine.real)
+    totals = [k.variable(k.constant([0.0] * lanes, machine.real)) for _ in gates * (machine.halves - 1)]
+    index = k.variable(0)
 
-    def lined_up(value: Value, j: int) -> Value:
-        return k.flip_lanes(value, lane_flips[j]) if crosses_lanes and j else value
+    def lined_up(values: list[Value]) -> list[Value]:
+        return [k.flip_lanes(value, lane_flips[j]) if crosses_lanes and j else value for j, value in enumerate(values)]
 
     with k.loop(tile.size >> count):
         tile.fetch(1 << count)
-        own = [turns + (4 * j + 2 * parity(index & sign)) * lanes for j, sign in enumerate(signs)]
+        turns = [table + 2 * lanes * parity(index & sign) for table, sign in zip(tables, signs, strict=True)]
         places = [index * (2 * lanes) ^ offset for offset in offsets]
-        for part in (0, lanes):
-            starts = [half.start + part for half in tile.halves]
-            for start in starts:
-                values = [lined_up(start.load(place, lanes), j) for j, place in enumerate(places)]
-                if totals and start is starts[0]:
-                    others = [lined_up(starts[1].load(place, lanes), j) for j, place in enumerate(places)]
-                    for gate, total in enumerate(totals):
-                        (x, y), *rest = _pairs(count, gate)
-                        turn = others[y] * values[x] - others[x] * values[y]
-                        for x, y in rest:
-                            turn = turn + others[y] * values[x] - others[x] * values[y]
-                        total.set(total + turn * own[gate].load(0, lanes))
-                for gate in range(count):
-                    tangent = own[gate].load(lanes, lanes)
-                    for x, y in _pairs(count, gate):
-                        values[x], values[y] = values[x] - tangent * values[y], values[y] + tangent * values[x]
-                for j, place in enumerate(places):
-                    start[place] = lined_up(values[j] * scale.to(machine.real), j)
+        for part, half in itertools.product((0, lanes), tile.halves):
+            values = lined_up([(half.start + part).load(place, lanes) for place in places])
+            if totals and half is tile.halves[0]:
+                others = lined_up([(tile.halves[1].start + part).load(place, lanes) for place in places])
+                for j, total in enumerate(totals):
+                    total.set(total + _torque(values, others, _pairs(count, j)) * turns[j].load(0, lanes))
+            for j, turn in enumerate(turns):
+                tangent = turn.load(lanes, lanes)
+                for x, y in _pairs(count, j):
+                    values[x], values[y] = values[x] - tangent * values[y], values[y] + tangent * values[x]
+            for place, value in zip(places, lined_up([value * scale for value in values]), strict=True):
+                (half.start + part)[place] = value
         index.set(((index | pivots) + 1) & ~pivots)
     for j, total in enumerate(totals):
         sums[j * ENTRIES] += k.vector_sum(total).to(torch.float64)

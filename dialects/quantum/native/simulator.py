@@ -43,6 +43,7 @@ def _wire_vector(wires: Sequence[Wire]) -> Tensor:
 
 class NativeSimulator(Simulator):
     most_controls = state.MOST_CONTROLS
+    skips_steps = True
 
     def __init__(self, layout: Layout, halves: int) -> None:
         super().__init__(layout, halves)

@@ -211,6 +211,13 @@ def unapply_isometry(machine: Machine, frame: Frame) -> None:
             sums[position] = 0.0
         is_threaded = state.is_tiled & (width <= _LARGEST_THREADED_COTANGENT)
         arguments = machine, frame.address, state.header, copy
-        summed_in_shares(_cosets(frame, state), sums, width, _divide, *arguments, most_shares=k.select(is_threaded, _cosets(frame, state), 1))
+        summed_in_shares(
+            _cosets(frame, state),
+            sums,
+            width,
+            _divide,
+            *arguments,
+            most_shares=k.select(is_threaded, _cosets(frame, state), 1),
+        )
 
     for_each_copy(machine, frame, one_copy)

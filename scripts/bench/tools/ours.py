@@ -33,7 +33,10 @@ def _circuit(circuit: Circuit) -> Call:
         circuit.looped_layers,
         torch.complex64 if circuit.single_precision else torch.complex128,
     )
-    gates = tuple((g.name, g.wires, g.angle, None if g.matrix is None else g.matrix.tolist()) for g in circuit.gates)
+    gates = tuple(
+        (g.name, g.wires, g.angle, None if g.matrix is None else tuple(map(tuple, g.matrix.tolist())))
+        for g in circuit.gates
+    )
     terms, theta = tuple(circuit.terms), torch.from_numpy(circuit.theta).requires_grad_(circuit.gradient)
 
     @bridge.compile

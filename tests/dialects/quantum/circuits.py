@@ -56,16 +56,35 @@ def random_gates(rng, q, theta, wires, count):
     return q
 
 
+EDGES = [0.0, math.pi, -math.pi, 2 * math.pi, 1e-9, math.pi - 3e-6, math.pi + 1e-7, 1e-160]
+"""Angles at which a rotation loses an entry, or nearly."""
+
+
+def random_layers(rng, q, theta, qubits, count):
+    """Gates on most wires at once, then many diagonal ones, then CNOTs that scramble the layout."""
+    for _ in range(count):
+        for wire in rng.sample(range(qubits), rng.randint(qubits - 2, qubits)):
+            for name in rng.choice([["rx"], ["ry"], ["h"], ["ry", "rz"], ["rx", "ry", "rz"], ["sx", "t"], ["y"]]):
+                q = getattr(qu, name)(q, *(theta[..., rng.randrange(ANGLES)] for _ in GATES[name].angles), wire)
+        for _ in range(rng.choice([0, 1, qubits])):
+            a, b, *controls = rng.sample(range(qubits), rng.choice([2, 2, 2, 4]))
+            gate = rng.choice([qu.rzz, qu.cphase, qu.crz])
+            q = (qu.ctrl(gate, controls) if controls else gate)(q, theta[..., rng.randrange(ANGLES)], a, b)
+        for _ in range(rng.choice([0, qubits])):
+            q = qu.cnot(q, *rng.sample(range(qubits), 2))
+    return q
+
+
 def readouts(rng, q, qubits):
     wires, observable = rng.sample(range(qubits), min(qubits, 2)), random_observable(rng, qubits)
     return qu.state(q), qu.probs(q, wires), qu.expval(q, observable), qu.var(q, observable), qu.expval_z(q)
 
 
-def random_circuit(seed, qubits, count, **register):
+def random_circuit(seed, qubits, count, layers=0, **register):
     def circuit(theta):
         rng = random.Random(seed)
         q = random_gates(rng, spread(qu.alloc(qubits, **register), theta, qubits), theta, range(qubits), count)
-        return readouts(rng, q, qubits)
+        return readouts(rng, random_layers(rng, q, theta, qubits, layers), qubits)
 
     return circuit
 

@@ -8,6 +8,7 @@ from dialects import quantum as qu
 from dialects.quantum.native import simulator
 from dialects.quantum.native.state import Tuning
 from tests.dialects.quantum.circuits import (
+    EDGES,
     Flow,
     Unrolled,
     angles,
@@ -60,12 +61,38 @@ def test_gradients_of_random_nests(seed, target, optimize):
 
 
 def assert_native_matches_eager(circuit, theta, tolerance=1e-11):
-    assert_close(with_gradients(bridge.compile(circuit), theta), with_gradients(circuit, theta), tolerance)
+    compiled, edges = bridge.compile(circuit), torch.tensor(EDGES, dtype=theta.dtype)
+    for given in (theta, edges[:6].expand_as(theta).clone(), edges[2:].expand_as(theta).clone()):
+        assert_close(with_gradients(compiled, given), with_gradients(circuit, given), tolerance)
 
 
-@pytest.mark.parametrize("qubits", [12, 13, 14])
-def test_sizes_on_both_sides_of_tiles_and_threads(qubits):
-    assert_native_matches_eager(random_circuit(qubits, qubits, 25), angles())
+@pytest.mark.parametrize("qubits", [10, 11, 12, 13, 14])
+def test_sizes_on_both_sides_of_plans_tiles_and_threads(qubits):
+    assert_native_matches_eager(random_circuit(qubits, qubits, 12, layers=2), angles())
+
+
+def test_a_start_from_any_first_gates():
+    def circuit(theta):
+        q = qu.cphase(qu.cnot(qu.x(qu.x(qu.alloc(6), 0), 3), 3, 4), theta[0], 0, 3)
+        q = qu.crz(qu.rz(q, theta[1], 4), theta[2], 1, 0)
+        q = qu.cry(qu.rx(qu.ry(qu.h(q, 0), theta[3], 3), theta[4], 4), theta[5], 5, 2)
+        return qu.state(qu.rz(qu.h(q, 1), theta[0], 0))
+
+    assert_native_matches_eager(circuit, angles())
+
+
+def test_branches_of_gates_alone_become_steps():
+    def circuit(theta, flags):
+        q = qu.h(qu.h(qu.alloc(3), 0), 1)
+        q = bridge.cond(flags[0], lambda q: qu.cnot(qu.rx(q, 2 * theta[0], 0), 0, 2), lambda q: qu.x(q, 2), (q,))
+        q = torch.cond(flags[1], lambda q: q.clone(), lambda q: qu.pauli_rot(q, theta[1], "XYZ", [2, 0, 1]), (q,))
+        return qu.state(qu.ry(q, theta[2], 0))
+
+    compiled, theta = bridge.compile(circuit), angles()
+    for flags in torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).bool():
+        assert_close(compiled(theta, flags), circuit(theta, flags))
+    assert compiled.mlir().count("scf.if") == 2
+    assert "stablehlo.if" not in compiled.mlir("runtime")
 
 
 @pytest.mark.parametrize(
@@ -80,9 +107,9 @@ def test_sizes_on_both_sides_of_tiles_and_threads(qubits):
 )
 def test_every_vector_width_with_tiny_tiles(monkeypatch, vector_bytes, dtype):
     monkeypatch.setattr(simulator, "TUNING", Tuning(vector_bytes, tile=64 * vector_bytes))
-    # Sums over 512 amplitudes and 60 gates, each rounded to float32.
+    # Sums over 512 amplitudes and 130 gates, each rounded to float32.
     tolerance = 1e-11 if dtype is torch.complex128 else 5e-5
-    assert_native_matches_eager(random_circuit(vector_bytes, 9, 30, dtype=dtype), angles(), tolerance)
+    assert_native_matches_eager(random_circuit(vector_bytes, 9, 20, layers=3, dtype=dtype), angles(), tolerance)
 
 
 def test_a_batch_shared_between_threads():

@@ -1,0 +1,139 @@
+"""Passing small tensors by their addresses, since wrapping one for XLA takes longer than copying it.
+
+XLA gets one lasting buffer, the mailbox, that holds the addresses. A kernel copies the small arguments in at the start
+of the program, and another copies the small results out at its end.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch_mlir import ir
+from torch_mlir.dialects import func
+
+from bridge import hlo
+from bridge import kernels as k
+from bridge.adapters.jax import XlaProgram, as_capsules, buffer_maker
+from bridge.adapters.torch import empty_on_cpu, from_dlpack
+from bridge.ir.dtypes import numpy_dtype, to_numpy
+from bridge.ir.walk import main_function
+from bridge.ops.verifier import tensor_of
+
+LARGEST_MAILED = 16 << 10  # Bytes.
+_FIRST_COPIED = 2  # The kernels' operands are the mailbox, a table, and then what they copy.
+_abandoned: list[object] = []
+
+
+def _copy(frame: k.Frame, *, inward: bool) -> None:
+    """The table has the first place in the mailbox, and then each tensor's size. The last place says "not done"."""
+    mailbox, table = frame.operand(0, torch.int64), frame.operand(1, torch.int64)
+    with k.loop(frame.operand_shape(1)[0] - 1) as j, k.when(table[1 + j] > 0):
+        outside = k.Pointer.at(mailbox[table[0] + j], torch.int8)
+        inside = frame.result(j, torch.int8) if inward else frame.operand(_FIRST_COPIED + j, torch.int8)
+        k.call_c("memmove", torch.int64, *((inside, outside) if inward else (outside, inside)), table[1 + j])
+    if not inward:
+        frame.result(0, torch.int8)[0] = 0
+        mailbox[frame.operand_shape(0)[0] - 1] = 0
+
+
+_LIBRARY = k.Library(
+    "bridge_mailbox", {"take": functools.partial(_copy, inward=True), "give": functools.partial(_copy, inward=False)}
+)
+
+
+def _spec(kind: ir.Type) -> hlo.Spec:
+    shape, dtype = tensor_of(kind)
+    return hlo.Spec(tuple(shape), dtype)  # type: ignore[arg-type]
+
+
+def _bytes(spec: hlo.Spec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def _by_size(specs: Sequence[hlo.Spec]) -> tuple[list[int], list[int]]:
+    small = [position for position, spec in enumerate(specs) if _bytes(spec) <= LARGEST_MAILED]
+    return small, sorted(set(range(len(specs))) - set(small))
+
+
+def _allocator(spec: hlo.Spec) -> Callable[[], torch.Tensor]:
+    strides = torch.empty(spec.shape, device="meta").stride()  # type: ignore[arg-type]
+    return functools.partial(empty_on_cpu, tuple(spec.shape), strides, spec.dtype)
+
+
+class MailedProgram:
+    """Takes and returns what `main` does. The tensors must be contiguous, with no conjugation or negation pending."""
+
+    def __init__(self, module: ir.Operation, compile_module: Callable[[ir.Operation], XlaProgram]) -> None:
+        kind = main_function(module).attributes["function_type"].value
+        self._arguments, self._results = [_spec(t) for t in kind.inputs], [_spec(t) for t in kind.results]
+        self._taken, self._lent = _by_size(self._arguments)
+        self._given, self._returned = _by_size(self._results)
+        self._places = len(self._taken) + len(self._given) + 1
+        self.program = compile_module(self._wrapped(module))
+        self._lenders = [
+            (j, buffer_maker(self._arguments[j].shape, numpy_dtype(self._arguments[j].dtype)))  # type: ignore[arg-type]
+            for j in self._lent
+        ]
+        self._allocators = [_allocator(self._results[j]) for j in self._given]
+        self._address = struct.Struct(f"{self._places}Q").pack_into
+        self._idle: list[tuple[Any, Any]] = []
+
+    def _wrapped(self, module: ir.Operation) -> ir.Operation:
+        module = module.clone(ip=False).operation
+        inner, symbols = main_function(module), ir.SymbolTable(module)
+        name = "program"
+        while name in symbols:
+            name += "_"
+        inner.attributes["sym_name"], inner.attributes["sym_visibility"] = map(ir.StringAttr.get, (name, "private"))
+        inputs = [hlo.tensor_type([self._places], torch.int64), *(self._arguments[j].type for j in self._lent)]
+        outputs = [*(self._results[j].type for j in self._returned), hlo.tensor_type((), torch.int8)]
+        with ir.InsertionPoint(module.regions[0].blocks[0]):
+            block = func.FuncOp("main", (inputs, outputs)).add_entry_block()
+        with ir.InsertionPoint(block):
+            mailbox, *lent = map(hlo.Tensor, block.arguments)
+            values = dict(zip(self._lent, lent, strict=True))
+            if specs := [self._arguments[j] for j in self._taken]:
+                table = hlo.constant([0, *map(_bytes, specs)])
+                taken = hlo.custom_call(_LIBRARY.target("take"), [spec.type for spec in specs], [mailbox, table])
+                values.update(zip(self._taken, taken, strict=True))
+            call = func.CallOp([spec.type for spec in self._results], name, [values[j].value for j in sorted(values)])
+            results = hlo.results_of(call.operation)
+            table = hlo.constant([len(self._taken), *(_bytes(self._results[j]) for j in self._given)])
+            operands = [mailbox, table, *(results[j] for j in self._given)]
+            done = hlo.custom_call(_LIBRARY.target("give"), outputs[-1:], operands)
+            func.ReturnOp([result.value for result in (*(results[j] for j in self._returned), *done)])
+        return module
+
+    def _new_mailbox(self) -> tuple[Any, Any]:
+        buffer = buffer_maker([self._places], np.int64)(np.zeros(self._places, np.int64)).block_until_ready()
+        return buffer, (ctypes.c_int64 * self._places).from_address(buffer.unsafe_buffer_pointer())
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        try:
+            buffer, places = mailbox = self._idle.pop()
+        except IndexError:
+            buffer, places = mailbox = self._new_mailbox()
+        results, buffers, taken = list(map(operator.call, self._allocators)), [buffer], tensors
+        if self._lenders:
+            buffers += [lend(to_numpy(tensors[j])) for j, lend in self._lenders]
+            taken = [tensors[j] for j in self._taken]
+        self._address(places, 0, *map(torch.Tensor.data_ptr, (*taken, *results)), 1)
+        try:
+            running = self.program.start(buffers)
+            # XLA runs on the calling thread unless it must wait for an argument.
+            if self._lenders or self._returned or places[-1]:
+                for position, capsule in zip(self._returned, as_capsules(running), strict=False):
+                    results.insert(position, from_dlpack(capsule))
+        except KeyboardInterrupt:
+            _abandoned.append((mailbox, tensors, results))  # The program may still be using them.
+            raise
+        self._idle.append(mailbox)
+        return results
