@@ -81,7 +81,8 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 
     mode = FakeTensorMode(shape_env=_shape_environment(leaves) or ShapeEnv(), allow_non_fake_inputs=True)
     with mode, enable_python_dispatcher(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        module = make_fx(flat)(*[_fresh(leaf) for leaf in leaves if _is_input(leaf)])
+        # With no table at all, PyTorch 2.14 would drop every detach.
+        module = make_fx(flat, decomposition_table={})(*[_fresh(leaf) for leaf in leaves if _is_input(leaf)])
     return Traced(from_module(module), structure[0])
 
 
