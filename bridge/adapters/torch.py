@@ -18,9 +18,11 @@ import torch._library.simple_registry
 import torch._library.utils
 import torch.fx.node
 import torch.utils._pytree as pytree
+from torch._C import _are_functorch_transforms_active
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -38,6 +40,7 @@ Schema = torch._C.FunctionSchema
 from_dlpack = torch._C._from_dlpack
 empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 """From a shape, strides and a dtype, as Inductor allocates."""
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_true = torch._check
 python_assert = torch._assert
 
@@ -169,7 +172,7 @@ def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 def is_transforming() -> bool:
     """Whether tensors may carry tangents or batch dimensions that their data does not show."""
-    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
 def is_tracing() -> bool:

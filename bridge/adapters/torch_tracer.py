@@ -10,12 +10,12 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
 
-from bridge.adapters.torch import is_tracing, is_transforming
+from bridge.adapters.torch import count_dispatch_modes, is_tracing, is_transforming
 
 
 def plain_tracer() -> Any:
     """The tracer of this thread, unless something else also watches or changes the calls."""
-    is_watched = torch._C._len_torch_dispatch_stack() > 1 or torch._C._is_any_autocast_enabled() or is_transforming()
+    is_watched = count_dispatch_modes() > 1 or torch._C._is_any_autocast_enabled() or is_transforming()
     mode = None if is_watched or not is_tracing() else get_proxy_mode()
     return mode.tracer if mode is not None and mode.pre_dispatch else None
 

@@ -10,8 +10,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
+from torch import get_default_dtype
+from torch.compiler import is_dynamo_compiling
 
-from bridge.adapters.torch import is_plain, is_tracing, likeness, share_module_state
+from bridge.adapters.torch import count_dispatch_modes, is_plain, is_tracing, likeness, share_module_state
 from bridge.api.exported import Exported
 from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options, is_native
@@ -65,13 +67,15 @@ class CompiledFunction:
         self._repeat: _Repeat | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or is_capturing() or is_tracing():
-            return self.__wrapped__(*args, **kwargs)  # It becomes part of the program around it.
-        if self._repeat and not kwargs:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        if self._repeat and not kwargs and not count_dispatch_modes():
             arity, weights, are_alike, is_current, default_dtype, run = self._repeat
-            is_same = len(args) == arity and are_alike(*args, *weights) and torch.get_default_dtype() is default_dtype
-            if is_same and is_current():
-                return run(args + weights)
+            tensors = args + weights
+            if len(args) == arity and are_alike(*tensors) and get_default_dtype() is default_dtype and is_current():
+                return run(tensors)
+        if is_capturing() or is_tracing():
+            return self.__wrapped__(*args, **kwargs)  # It becomes part of the program around it.
         return self._look_up_and_run(args, kwargs)
 
     def _look_up_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,7 +84,7 @@ class CompiledFunction:
         else:
             tensors, template = Template.split((args, kwargs))
             structure = template.key()
-        key = (structure, torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), *_types(tensors))
+        key = (structure, get_default_dtype(), torch.is_autocast_enabled("cpu"), *_types(tensors))
         current = self._current
         if current is None or not current[0].is_current():
             current = self._refresh()
@@ -96,9 +100,7 @@ class CompiledFunction:
         result = entry.program.run(given)
         if is_repeated and structure is None and given and all(map(is_plain, given)):
             run, is_current = entry.program.runner(given), current[0].is_current
-            self._repeat = _Repeat(
-                len(args), tuple(weights), likeness(given), is_current, torch.get_default_dtype(), run
-            )
+            self._repeat = _Repeat(len(args), tuple(weights), likeness(given), is_current, get_default_dtype(), run)
         return result
 
     def _refresh(self) -> tuple[Environment, dict[Hashable, _Entry]]:

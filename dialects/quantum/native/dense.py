@@ -16,7 +16,7 @@ from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
 from dialects.quantum.native.numbers import Accumulator, Complex, load_matrix, lowest_bit, parity
 from dialects.quantum.native.state import Amplitudes, Machine, matrix_of
-from dialects.quantum.native.tiles import Tile, Vectors, entry_of
+from dialects.quantum.native.tiles import LANE_FLIP, SECOND_LANE_FLIP, Tile, Vectors, entry_of
 from dialects.quantum.steps import Nature
 
 
@@ -40,7 +40,7 @@ class _Case:
 
     def __init__(self, tile: Tile, placed: Pointer, vectors: Vectors, ones: Value, active: Value) -> None:
         machine, entry = tile.machine, entry_of(placed)
-        self.tile, self.vectors, self.flip, self.lane_flip = tile, vectors, placed[layout.FLIP], entry[layout.FLIP]
+        self.tile, self.vectors, self.flip, self.lane_flip = tile, vectors, placed[layout.FLIP], placed[LANE_FLIP]
         self._is_one, self._is_active = k.lane_mask(ones, machine.lanes), k.lane_mask(active, machine.lanes)
         matrix = [machine.spread(number) for number in load_matrix(matrix_of(entry))]
         identity = [machine.spread(Complex.of(number)) for number in (1, 0, 0, 1)]
@@ -124,7 +124,7 @@ def _sweep_mixing(machine: Machine, tile: Pointer, placed: Pointer, sums: Pointe
         with k.when(case.flip == 0):
             _within_vectors(case, is_diagonal=False)
         for crosses_lanes in (False, True):
-            with k.when((case.flip != 0) & ((case.lane_flip & (machine.lanes - 1) != 0) == crosses_lanes)):
+            with k.when((case.flip != 0) & ((case.lane_flip != 0) == crosses_lanes)):
                 _between_vectors(case, crosses_lanes)
 
 
@@ -146,12 +146,12 @@ def _lanes_matrices(tile: Tile, placed: Pointer, case: Value) -> Amplitudes:
 @k.function
 def _sweep_two_wires(machine: Machine, words: Pointer, placed: Pointer) -> None:
     """A 4×4 matrix. Where a flip lies within the lanes, some of the four vectors are the same, and computed once."""
-    tile, entry = Tile(machine, words), entry_of(placed)
-    flips, lane_flips = (_spans(masks[layout.FLIP], masks[layout.SECOND_FLIP]) for masks in (placed, entry))
+    tile, flips = Tile(machine, words), _spans(placed[layout.FLIP], placed[layout.SECOND_FLIP])
+    lane_flips = _spans(placed[LANE_FLIP], placed[SECOND_LANE_FLIP])
     pivot, (amplitudes,) = lowest_bit(flips[2]), tile.halves
     pivots = pivot | lowest_bit(k.select(flips[1] & pivot != 0, flips[3], flips[1]))
     is_new = [k.constant(True), flips[1] != 0, (flips[2] != 0) & (flips[3] != 0), k.count_ones(pivots) == 2]
-    crosses = (lane_flips[1] | lane_flips[2]) & (machine.lanes - 1) != 0
+    crosses = lane_flips[1] | lane_flips[2] != 0
 
     def sweep(vectors: Vectors, matrix: Amplitudes, crosses_lanes: bool) -> None:
         def lined_up(value: Complex, j: int) -> Complex:

@@ -16,6 +16,7 @@ from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
 from dialects.quantum.native import tiles
+from dialects.quantum.native.bases import Basis
 from dialects.quantum.native.dense import sweep_gate
 from dialects.quantum.native.numbers import each_bit, parity
 from dialects.quantum.native.plans import MOST_GATES, PLAN_WORDS, Plan
@@ -32,53 +33,6 @@ _FEWEST_PLANNED = 5
 
 def _tile_bits(machine: Machine) -> int:
     return machine.tile_vectors.bit_length() - 1
-
-
-class _Basis:
-    """A subspace of vector indices in reduced echelon form: each member alone has its pivot bit."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.members, self.pivots, self.rank = (
-            k.allocate(size, torch.int64),
-            k.allocate(size, torch.int64),
-            k.variable(0),
-        )
-
-    def include(self, index: Value) -> Value:
-        """Whether `index` is in the subspace, after growing that if there is room."""
-        rest = k.variable(index)
-        with k.loop(self.rank.get()) as j:
-            rest.set(rest ^ k.select(index & self.pivots[j] != 0, self.members[j], 0))
-        has_room = self.rank < self.size
-        with k.when((rest != 0) & has_room):
-            pivot = 1 << (63 - k.unary("ctlz", rest))
-            with k.loop(self.rank.get()) as j:
-                self.members[j] ^= k.select(self.members[j] & pivot != 0, rest, 0)
-            self.members[self.rank], self.pivots[self.rank] = rest, pivot
-            self.rank.set(self.rank + 1)
-        return (rest == 0) | has_room
-
-    def sort(self) -> Value:
-        """Put the members in order of their pivots, and return all those bits."""
-        pivots, by_pivot = k.variable(0), k.allocate(64, torch.int64)
-        with k.loop(self.rank.get()) as j:
-            pivots.set(pivots | self.pivots[j])
-            by_pivot[k.trailing_zeros(self.pivots[j])] = self.members[j]
-        with each_bit(pivots.get()) as bit:
-            j = k.count_ones(pivots & ((1 << bit) - 1))
-            self.members[j], self.pivots[j] = by_pivot[bit], 1 << bit
-        return pivots.get()
-
-    def place(self, entry: Pointer, placed: Pointer, lane_bits: int) -> None:
-        """Write the gate's masks in this basis."""
-        placed[tiles.ENTRY] = entry.address
-        with k.loop(layout.MASKS) as word:
-            mask, local = (entry[word] & ~layout.ONE) >> lane_bits, k.variable(0)
-            masks = k.select(word < layout.SIGN, self.pivots.address, self.members.address)
-            with k.when(mask != 0), k.loop(self.rank.get()) as j:
-                local.set(local | parity(mask & Pointer.at(masks, torch.int64)[j]) << j)
-            placed[word] = local
 
 
 @k.function
@@ -120,7 +74,7 @@ def _sweep_tiles(
         base.set(following)
 
 
-def _choose(state: State, basis: _Basis, pending: Pointer, count: k.Variable, chosen: Pointer) -> Value:
+def _choose(state: State, basis: Basis, pending: Pointer, count: k.Variable, chosen: Pointer) -> Value:
     """Move gates from `pending` to `chosen`, as long as they fit `basis` and can overtake those left behind."""
     taken, skipped = k.variable(0), k.variable(0)
     with k.loop(count.get()) as position:
@@ -130,7 +84,7 @@ def _choose(state: State, basis: _Basis, pending: Pointer, count: k.Variable, ch
             other.set(other - 1)
             is_free.set(~_must_keep_order(Pointer.at(pending[other], torch.int64), entry))
         with k.loop(len(_FLIPS)) as word, k.when(is_free & (entry[word] != 0) & state.is_tiled):
-            is_free.set(basis.include(entry[word] >> state.machine.lane_bits))
+            is_free.set(basis.include(entry[word]))
         with k.when(is_free):
             chosen[taken] = entry.address
             taken.set(taken + 1)
@@ -154,23 +108,22 @@ def _sort_by_level(entries: Pointer, count: Value) -> None:
 
 def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) -> None:
     machine, most = state.machine, _tile_bits(state.machine)
-    bits, basis = k.minimum(k.trailing_zeros(state.vectors), most), _Basis(most)
+    bits, basis = k.minimum(k.trailing_zeros(state.vectors), most), Basis(machine, most)
     with k.loop(RUN_BITS) as bit:
-        basis.include(1 << bit)
+        basis.include(machine.lanes << bit)
     chosen, gates = k.allocate(MOST_GATES, torch.int64), k.allocate(MOST_GATES * PLACED_WORDS, torch.int64)
     taken = _choose(state, basis, pending, count, chosen)
     with k.loop(bits) as bit:
-        basis.include(1 << bit)
-    offsets, pivots = k.allocate(1 << most, torch.int64), basis.sort()
+        basis.include(machine.lanes << bit)
+    offsets, pivots = k.allocate(1 << most, torch.int64), basis.finish() >> machine.lane_bits
     offsets[0] = 0
     with k.loop(bits) as bit, k.loop(1 << bit) as j:
         offsets[j + (1 << bit)] = offsets[j] ^ basis.members[bit]
     _sort_by_level(chosen, taken)
     with k.loop(taken) as position:
-        basis.place(Pointer.at(chosen[position], torch.int64), gates + position * PLACED_WORDS, machine.lane_bits)
+        basis.place(Pointer.at(chosen[position], torch.int64), gates + position * PLACED_WORDS)
     plan = Plan(machine, k.allocate(PLAN_WORDS, torch.int64))
-    # A scattered tile would compete with itself for a few sets of the cache.
-    plan.build(gates, taken, state.vectors, basis.members, bits, is_copied=pivots != (1 << bits) - 1)
+    plan.build(gates, taken, state.vectors, basis)
     found, arguments = layout.zeroed(plan.sums_width), (machine, state.header, plan.words, offsets, pivots)
     summed_in_shares(
         state.vectors >> bits, found, plan.sums_width, _sweep_tiles, *arguments, most_shares=state.vectors >> bits
@@ -196,6 +149,8 @@ def _one_by_one(state: State, sums: Pointer) -> None:
         placed[tiles.ENTRY] = entry.address
         for word in range(layout.MASKS):
             placed[word] = (entry[word] & ~layout.ONE) >> state.machine.lane_bits
+        for word in _FLIPS:
+            placed[tiles.LANE_FLIP + word] = entry[word] & (state.machine.lanes - 1)
         sweep_gate(state.machine, tile, placed, sums + entry[layout.SLOT] * ENTRIES)
 
 

@@ -8,6 +8,7 @@ sweep also sums Im(cotangent conj(state)) by each table's index, from which ever
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import torch
 
@@ -33,11 +34,12 @@ _ENTRIES_TO_VECTORS = 3  # Filling a table must cost less than using it.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tables:
-    """Each has a record, and room for 2^`bits` vectors."""
+    """Each has a record, and room for 2^`bits` vectors. Tiles permute the lanes along the bits `moved_lanes`."""
 
     machine: Machine
     records: Pointer
     bits: Value
+    moved_lanes: Value
 
     @staticmethod
     def bits_for(machine: Machine, vectors: Value) -> Value:
@@ -52,7 +54,10 @@ class Tables:
         """Express the gate's signs in the table's basis, if that can grow enough."""
         entry, rank = entry_of(placed), k.variable(record[_RANK])
         with k.loop(layout.SIGN, layout.CONTROLS + entry[layout.CONTROL_COUNT]) as word, k.when(rank <= self.bits):
-            rest, coordinates = k.variable((entry[word] & ~layout.ONE) >> self.machine.lane_bits), k.variable(0)
+            rest, coordinates = (
+                k.variable(entry[word] & ~layout.ONE & (-self.machine.lanes | self.moved_lanes)),
+                k.variable(0),
+            )
             with k.loop(rank.get()) as j:
                 is_used = (rest & lowest_bit(record[_MEMBERS + j]) != 0).to(torch.int64)
                 rest.set(rest ^ record[_MEMBERS + j] & -is_used)
@@ -117,11 +122,17 @@ class Tables:
 
 
 @k.function
-def _index_in(record: Pointer, vector: Value) -> Value:
+def _index_in(record: Pointer, position: Value) -> Value:
     index = k.variable(0)
     with k.loop(record[_RANK]) as j:
-        index.set(index | parity(vector & record[_MEMBERS + j]) << j)
+        index.set(index | parity(position & record[_MEMBERS + j]) << j)
     return index.get()
+
+
+def _flip_all(vectors: list[Accumulator], lane_flip: Value) -> None:
+    with k.when(lane_flip != 0):
+        for vector in vectors:
+            vector.set(vector.get().flipped(lane_flip))
 
 
 @k.function
@@ -131,19 +142,20 @@ def sweep_phases(
     placed: Pointer,
     records: Pointer,
     bits: Value,
+    moved_lanes: Value,
     entries: Pointer,
     histograms: Pointer,
     positions: Pointer,
 ) -> None:
     """`placed` names a range of tables. `positions` has room for a word for each."""
-    tile, tables, lanes = Tile(machine, words), Tables(machine, records, bits), machine.lanes
+    tile, tables, lanes = Tile(machine, words), Tables(machine, records, bits, moved_lanes), machine.lanes
     first, stop = placed[EXTRA], placed[EXTRA] + placed[COUNT]
     with k.loop(first, stop) as number:
-        positions[number] = (number << bits | _index_in(tables.record(number), tile.base)) * lanes
+        positions[number] = (number << bits | _index_in(tables.record(number), tile.base << machine.lane_bits)) * lanes
     is_home = [placed[word] != 0 for word in (READS_HOME, WRITES_HOME)]
 
     def blocks(step: Value, at_home: Value) -> list[Amplitudes]:
-        index = tile.base ^ tile.offsets[step * _BLOCK]
+        index = tile.base ^ tile.offsets[step * _BLOCK] >> machine.lane_bits
         addresses = (
             k.select(at_home, home.vector(index).address, half.vector(step * _BLOCK).address)
             for home, half in zip(tile.homes, tile.halves, strict=True)
@@ -155,16 +167,24 @@ def sweep_phases(
             soon = (
                 step + machine.tuning.ahead // (2 * machine.tuning.vector_bytes * machine.halves * _BLOCK)
             ) * _BLOCK & (tile.size - 1)
-            tile.fetch_home(tile.base ^ tile.offsets[soon], _BLOCK)
+            tile.fetch_home(tile.base ^ tile.offsets[soon] >> machine.lane_bits, _BLOCK)
         with k.otherwise():
             tile.fetch(_BLOCK)
         sources, targets = (blocks(step, at_home) for at_home in is_home)
+        lane_flips = [k.select(at_home, tile.offsets[step * _BLOCK] & (lanes - 1), 0) for at_home in is_home]
         factors = [Accumulator(k.constant([0.0] * lanes, machine.real)) for _ in range(_BLOCK)]
         weights, carry = [], _CARRIES + k.trailing_zeros(step + 1)
-        for j, factor in enumerate(factors):
-            amplitude = sources[0].load(j)
-            factor.set(amplitude if machine.halves == 1 else machine.spread(Complex.of(1)))
-            weights += [(other.load(j) * amplitude.conjugate()).im.to(torch.float64) for other in sources[1:]]
+        if machine.halves == 1:
+            for j, factor in enumerate(factors):
+                factor.set(sources[0].load(j))
+            _flip_all(factors, lane_flips[0])
+        else:
+            for j, factor in enumerate(factors):
+                factor.set(machine.spread(Complex.of(1)))
+                weights.append(k.variable((sources[1].load(j) * sources[0].load(j).conjugate()).im))
+            with k.when(lane_flips[0] != 0):
+                for weight in weights:
+                    weight.set(k.flip_lanes(weight, lane_flips[0]))
         with k.loop(first, stop) as number:
             record, position = tables.record(number), positions[number]
             positions[number] = position ^ record[carry]
@@ -172,7 +192,16 @@ def sweep_phases(
             for factor, place in zip(factors, places, strict=True):
                 factor.set(factor.get() * Amplitudes(machine, entries + 2 * place).load(0))
             for weight, place in zip(weights, places, strict=False):
-                histograms[place] = histograms.load(place, lanes) + weight
-        for j, factor in enumerate(factors):
-            for source, target in zip(sources, targets, strict=True):
-                target.store(j, factor.get() if machine.halves == 1 else factor.get() * source.load(j))
+                histograms[place] = histograms.load(place, lanes) + weight.to(torch.float64)
+        _flip_all(factors, lane_flips[1])
+        if machine.halves == 1:
+            for j, factor in enumerate(factors):
+                targets[0].store(j, factor.get())
+            return
+        moved = lane_flips[0] ^ lane_flips[1]
+        for is_moved in (False, True):
+            with k.when((moved != 0) == is_moved):
+                for (j, factor), (source, target) in itertools.product(
+                    enumerate(factors), zip(sources, targets, strict=True)
+                ):
+                    target.store(j, factor.get() * (source.load(j).flipped(moved) if is_moved else source.load(j)))

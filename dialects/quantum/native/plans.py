@@ -13,11 +13,12 @@ from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import rotations
 from dialects.quantum.native import state as layout
+from dialects.quantum.native.bases import Basis
 from dialects.quantum.native.dense import sweep_gate
 from dialects.quantum.native.numbers import Complex, load_matrix, store_matrix
 from dialects.quantum.native.phases import READS_HOME, TABLE_WORDS, WRITES_HOME, Tables, sweep_phases
 from dialects.quantum.native.state import Machine, matrix_of
-from dialects.quantum.native.tiles import COUNT, ENTRY, EXTRA, PLACED_WORDS, SWEEP, entry_of
+from dialects.quantum.native.tiles import COUNT, ENTRY, EXTRA, LANE_FLIP, PLACED_WORDS, SWEEP, entry_of
 from dialects.quantum.schedule import ENTRIES
 from dialects.quantum.steps import Nature
 
@@ -26,7 +27,17 @@ _MOST_DIAGONALS = 2 * MOST_GATES  # A gate is one, or has one on each side.
 _MOST_SWEEPS = 2 * MOST_GATES + 2
 _DIAGONAL_WORDS = layout.MATRIX + ENTRIES
 
-_SWEEP_COUNT, _DIAGONAL_COUNT, _MADE_COUNT, _TABLE_COUNT, _TABLE_BITS, _TABLE_ENTRIES, _IS_COPIED, _SWEEPS = range(8)
+(
+    _SWEEP_COUNT,
+    _DIAGONAL_COUNT,
+    _MADE_COUNT,
+    _TABLE_COUNT,
+    _TABLE_BITS,
+    _TABLE_ENTRIES,
+    _IS_COPIED,
+    _MOVED_LANES,
+    _SWEEPS,
+) = range(9)
 _DIAGONALS = _SWEEPS + _MOST_SWEEPS * PLACED_WORDS
 _MADE = _DIAGONALS + _MOST_DIAGONALS * PLACED_WORDS
 _TABLES = _MADE + _MOST_DIAGONALS * _DIAGONAL_WORDS
@@ -65,7 +76,7 @@ class Plan:
 
     @property
     def _tables(self) -> Tables:
-        return Tables(self.machine, self.words + _TABLES, self.words[_TABLE_BITS])
+        return Tables(self.machine, self.words + _TABLES, self.words[_TABLE_BITS], self.words[_MOVED_LANES])
 
     @property
     def _entries(self) -> Pointer:
@@ -158,20 +169,20 @@ class Plan:
     def _role(self, gate: Pointer) -> Value:
         entry = entry_of(gate)
         is_apart = (entry[layout.NATURE] == int(Nature.ANY)) & k.constant(self.machine.halves > 1)
-        crosses = entry[layout.FLIP] & (self.machine.lanes - 1) != 0
+        crosses = gate[LANE_FLIP] != 0
         rotation = k.select(crosses, int(_Role.LANE_ROTATION), int(_Role.ROTATION))
         diagonal = k.select(is_apart, int(_Role.DIAGONAL), int(_Role.TABLED))
         return k.select(
             entry[layout.FLIP] == 0, diagonal, k.select(rotations.can_split(gate), rotation, int(_Role.OTHER))
         )
 
-    def build(
-        self, gates: Pointer, count: Value, vectors: Value, tile_basis: Pointer, tile_bits: Value, is_copied: Value
-    ) -> None:
+    def build(self, gates: Pointer, count: Value, vectors: Value, basis: Basis) -> None:
         """`gates` are placed, and in order of their levels. Call `release` in the end."""
         for counter in (_SWEEP_COUNT, _DIAGONAL_COUNT, _MADE_COUNT, _TABLE_COUNT):
             self.words[counter] = 0
-        self.words[_IS_COPIED] = is_copied.to(torch.int64)
+        # In place, a scattered tile would compete with itself for a few sets of the cache.
+        self.words[_IS_COPIED] = (basis.used_bits != ((1 << basis.rank) - 1) << self.machine.lane_bits).to(torch.int64)
+        self.words[_MOVED_LANES] = basis.used_bits & (self.machine.lanes - 1)
         self.words[_TABLE_BITS] = Tables.bits_for(self.machine, vectors)
         start, waiting = k.variable(0), k.variable(0)
         with k.loop(count) as number:
@@ -187,7 +198,7 @@ class Plan:
         with k.loop(self.words[_DIAGONAL_COUNT]) as number:
             tables.multiply(self._diagonal(number), self._entries)
         with k.loop(self.words[_TABLE_COUNT]) as number:
-            tables.align(number, tile_basis, tile_bits)
+            tables.align(number, basis.members, basis.rank.get())
 
     @property
     def is_copied(self) -> Value:
@@ -215,7 +226,17 @@ class Plan:
                 rotations.sweep_rotations(machine, tile, sweep, sums)
             with k.when(sweep[SWEEP] == int(_Sweep.PHASES)):
                 histograms = found + self._first_histogram
-                sweep_phases(machine, tile, sweep, tables.records, tables.bits, self._entries, histograms, positions)
+                sweep_phases(
+                    machine,
+                    tile,
+                    sweep,
+                    tables.records,
+                    tables.bits,
+                    tables.moved_lanes,
+                    self._entries,
+                    histograms,
+                    positions,
+                )
 
     def keep_sums(self, found: Pointer, sums: Pointer) -> None:
         """Hand what the sweeps found to the slots of the gates that vary."""

@@ -16,7 +16,7 @@ from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
 from dialects.quantum.native.numbers import Complex, load_matrix, lowest_bit, parity, store_matrix
 from dialects.quantum.native.state import Machine, matrix_of
-from dialects.quantum.native.tiles import COUNT, EXTRA, PLACED_WORDS, Tile, entry_of
+from dialects.quantum.native.tiles import COUNT, EXTRA, LANE_FLIP, PLACED_WORDS, Tile, entry_of
 from dialects.quantum.schedule import ENTRIES
 from dialects.quantum.steps import Nature
 
@@ -111,7 +111,7 @@ def _sweep(tile: Tile, gates: list[Pointer], crosses_lanes: bool, sums: Pointer)
     machine, count, lanes = tile.machine, len(gates), tile.machine.lanes
     flips, signs = ([gate[word] for gate in gates] for word in (layout.FLIP, layout.SIGN))
     offsets, pivots = _span([flip * (2 * lanes) for flip in flips]), _pivots(flips)
-    lane_flips, tables = _span([entry_of(gate)[layout.FLIP] for gate in gates]), [_turns(tile, gate) for gate in gates]
+    lane_flips, tables = _span([gate[LANE_FLIP] for gate in gates]), [_turns(tile, gate) for gate in gates]
     scale = functools.reduce(Value.__mul__, (_numbers(gate)[_COSINE] for gate in gates)).to(machine.real)
     totals = [k.variable(k.constant([0.0] * lanes, machine.real)) for _ in gates * (machine.halves - 1)]
     index = k.variable(0)
@@ -147,7 +147,7 @@ def sweep_rotations(machine: Machine, tile: Pointer, first: Pointer, sums: Point
         with k.when(first[COUNT] == count):
             gates, flips = [first + j * PLACED_WORDS for j in range(count)], k.constant(0)
             for gate in gates:
-                flips |= entry_of(gate)[layout.FLIP]
+                flips |= gate[LANE_FLIP]
             for crosses_lanes in (False, True):
-                with k.when((flips & (machine.lanes - 1) != 0) == crosses_lanes):
+                with k.when((flips != 0) == crosses_lanes):
                     _sweep(Tile(machine, tile), gates, crosses_lanes, sums)

@@ -48,7 +48,7 @@ class Tuning:
     vector_bytes: int
     tile: int = 128 << 10
     """What stays in the L2 cache while many gates are applied to it. More than this is shared between threads."""
-    ahead: int = 2 << 10
+    ahead: int = 4 << 10
     """How far ahead a sweep fetches as it copies a tile."""
     planned: int = 32 << 10
     """A smaller register gets its gates one by one, since planning would cost more than it saves."""

@@ -13,8 +13,9 @@ from dialects.quantum.native import state as layout
 from dialects.quantum.native.numbers import parity
 from dialects.quantum.native.state import ONE, Amplitudes, Machine
 
-# A placed gate starts with its entry's masks as they act on a tile's vectors. The last words depend on the sweep.
-ENTRY, SWEEP, COUNT, EXTRA = range(layout.MASKS, layout.MASKS + 4)
+# A placed gate starts with its entry's masks as they act on a tile's vectors, and what is left of its flips for the
+# lanes. The last words depend on the sweep.
+LANE_FLIP, SECOND_LANE_FLIP, ENTRY, SWEEP, COUNT, EXTRA = range(layout.MASKS, layout.MASKS + 6)
 PLACED_WORDS = EXTRA + 4
 
 START, SIZE, STRIDE, BASE, HOME, HOME_STRIDE, OFFSETS, FOLLOWING, UNFETCHED, TILE_WORDS = range(10)
@@ -31,7 +32,7 @@ def entry_of(placed: Pointer) -> Pointer:
 
 
 class Tile:
-    """`size` vectors of each half. Vector j is vector `base ^ offsets[j]` of the register, or a copy of it."""
+    """`size` vectors of each half. Amplitude (j, l) is the register's `base * lanes ^ offsets[j] ^ l`, or a copy."""
 
     def __init__(self, machine: Machine, words: Pointer) -> None:
         self.machine, self._words, self.size, self.base = machine, words, words[SIZE], words[BASE]
@@ -68,7 +69,7 @@ class Tile:
             self._words[UNFETCHED] = left - vectors
             for j in range(max(vectors >> _FETCH_BITS, 1)):
                 position = self.size - 1 - j - ((left - vectors) >> _FETCH_BITS)
-                self.fetch_home(self._words[FOLLOWING] ^ self.offsets[position], 1)
+                self.fetch_home(self._words[FOLLOWING] ^ self.offsets[position] >> self.machine.lane_bits, 1)
 
     def fetch_home(self, index: Value, vectors: int) -> None:
         for home in self.homes:
