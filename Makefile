@@ -58,7 +58,7 @@ bench: .venv/installed $(PEERS)
 	$(BIN)/python -m scripts.bench
 
 sweep: .venv/installed $(PEERS)
-	$(BIN)/python -m scripts.bench --sweep 4 8 14 18 --peers Catalyst "PennyLane lightning" Qulacs
+	$(BIN)/python -m scripts.bench --sweep 4 8 11 14 18 22 26 --peers Catalyst "PennyLane lightning" Qulacs Aer
 
 scaling: .venv/installed
 	$(BIN)/python -m scripts.scaling

@@ -1,7 +1,7 @@
 """Recording the calls that a long circuit repeats, at a tenth of what PyTorch's tracer takes for each.
 
 A call of a custom op, or arithmetic on 0-d tensors, is traced by PyTorch once for each signature. If that gave one node
-with a new tensor, later calls get a copy of the node. Picking an element by fixed indices needs no example at all.
+with a new tensor, later calls get a copy of the node. Picking an element or a row by fixed indices needs no example.
 """
 
 from __future__ import annotations
@@ -64,18 +64,32 @@ class _Call:
         return value.shape, value.stride(), value.dtype
 
 
+def _selections(shape: Sequence[int], index: Any) -> list[tuple[int, int]]:
+    """The dimensions and positions to select in turn, for an index of ints, `:` and `...` that leaves at most a row."""
+    items = list(index) if type(index) is tuple else [index]
+    if not all(type(item) is int or item is ... or (type(item) is slice and _is_whole(item)) for item in items):
+        return []
+    if items.count(...) == 1 and len(items) <= len(shape) + 1:
+        place = items.index(...)
+        items[place : place + 1] = [slice(None)] * (len(shape) + 1 - len(items))
+    chosen = [(dim, item) for dim, item in enumerate(items) if type(item) is int]
+    if ... in items or len(items) > len(shape) or len(chosen) < len(shape) - 1:
+        return []
+    is_inside = all(-shape[dim] <= item < shape[dim] for dim, item in chosen)
+    return [(dim - done, item) for done, (dim, item) in enumerate(chosen)] if is_inside else []
+
+
+def _is_whole(item: slice) -> bool:
+    return item.start is None and item.stop is None and item.step is None
+
+
 def _picked(tracer: Any, tensor: Any, index: Any) -> torch.Tensor | None:
-    """One element of the tensor, or None if `index` asks for anything else."""
-    indices, node = index if type(index) is tuple else (index,), traced_node(tracer, tensor)
-    if node is None or not indices or len(indices) != tensor.ndim:
-        return None
-    if not all(type(j) is int and -size <= j < size for j, size in zip(indices, tensor.shape, strict=True)):
-        return None
-    for j in indices:
-        pick = functools.partial(tensor.select, 0, j)
-        tensor = add_call(tracer, torch.ops.aten.select.int, (node, 0, j), {}, tensor.fake_mode, pick)
+    picked, node = None, traced_node(tracer, tensor)
+    for selection in _selections(tensor.shape, index) if node else ():
+        pick = functools.partial(tensor.select, *selection)
+        picked = tensor = add_call(tracer, torch.ops.aten.select.int, (node, *selection), {}, tensor.fake_mode, pick)
         node = traced_node(tracer, tensor)
-    return tensor
+    return picked
 
 
 def _repeated(tracer: Any, example: _Example, call: _Call) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from scripts.bench import roofline
 from scripts.bench.workloads import FAMILIES, MAIN
 
 ROOT = Path(__file__).parents[2]
@@ -52,17 +54,30 @@ def _run(tool: str, names: list[str], threads: int) -> list[dict[str, Any]]:
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
-def measure(names: list[str], tools: list[str], threads: int) -> Times:
-    times: Times = {name: {} for name in names}
+def measure(peers: dict[str, list[str]], threads: int) -> Times:
+    """`peers` has the tools to try on each workload."""
+    times: Times = {name: {} for name in peers}
     ours: dict[str, list[float]] = {}
-    for tool in (progress := tqdm([OURS, *tools])):
+    for tool in (progress := tqdm([OURS, *dict.fromkeys(itertools.chain(*peers.values()))])):
         progress.set_description(tool)
-        for row in _run(tool, names, threads):
+        for row in _run(tool, [name for name in peers if tool in (OURS, *peers[name])], threads):
             name, result = row["workload"], row["result"]
             tolerance = 1e-4 if name in ("layers, complex64", "gpt2", "tiny call") else 1e-9  # Those are in float32.
             if not np.allclose(result, ours.setdefault(name, result), rtol=tolerance, atol=tolerance):
                 raise SystemExit(f"{name}: {tool} gives {result}, but {OURS} gives {ours[name]}")
             times[name][tool] = row["seconds"]
+    return times
+
+
+def sweep(sizes: list[int], tools: list[str], threads: int) -> Times:
+    """A peer that takes over a second and is not the fastest is left out of that family's larger sizes."""
+    times: Times = {}
+    entrants = dict.fromkeys(FAMILIES, tools)
+    for qubits in sorted(sizes):
+        times |= measure({f"{family}:{qubits}": peers for family, peers in entrants.items()}, threads)
+        for family in FAMILIES:
+            fastest, *others = _peers(times[f"{family}:{qubits}"])
+            entrants[family] = [fastest[0], *(tool for tool, seconds in others if seconds < 1)]
     return times
 
 
@@ -120,14 +135,17 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=list(TOOLS)[1:], default=list(TOOLS)[1:])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    names = options.workloads or [f"{family}:{n}" for n in options.sweep or () for family in FAMILIES] or list(MAIN)
-    times = measure(names, options.peers, options.threads)
-    lines = sweep_table(times, options.sweep) if options.sweep else main_table(times)
-    print("\n".join(lines))
+    if options.sweep:
+        times = sweep(options.sweep, options.peers, options.threads)
+        print("\n".join(main_table(times)))
+        return publish("sweep", sweep_table(times, options.sweep))
+    times = measure(dict.fromkeys(options.workloads or MAIN, options.peers), options.threads)
+    print("\n".join(main_table(times)))
     if not options.workloads:
-        publish("sweep" if options.sweep else "main table", lines)
-    if not (options.workloads or options.sweep):
+        publish("main table", main_table(times))
+        publish("shares", [roofline.shares(times["layers"][OURS], options.threads)])
         plot(times, ROOT / "docs" / "benchmarks.png")
+    return None
 
 
 main()

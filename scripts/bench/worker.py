@@ -12,7 +12,7 @@ from typing import Any
 from scripts.bench.workloads import Call, find
 
 _SECONDS, _LEAST_CALLS, _MOST_CALLS = 1.0, 3, 20_000
-_SLOW_CALL = 5.0
+_SLOW_CALL, _VERY_SLOW_CALL = 5.0, 20.0
 
 
 def _timed(call: Call) -> tuple[float, list[float]]:
@@ -28,9 +28,10 @@ def measure(tool: str, name: str) -> dict[str, Any] | None:
     if call is None:
         return None
     first, result = _timed(call)
-    times = [first] if getattr(workload, "is_cold", False) else [_timed(call)[0]]
+    is_once = getattr(workload, "is_cold", False) or first > _VERY_SLOW_CALL
+    times = [first] if is_once else [_timed(call)[0]]
     total = times[0]
-    while not getattr(workload, "is_cold", False) and times[0] < _SLOW_CALL and len(times) < _MOST_CALLS:
+    while not is_once and times[0] < _SLOW_CALL and len(times) < _MOST_CALLS:
         if len(times) >= _LEAST_CALLS and total > _SECONDS:
             break
         times.append(_timed(call)[0])

@@ -63,6 +63,24 @@ def test_numbers_that_are_equal_but_of_other_types_are_told_apart():
         assert repr(ours) == repr(theirs)
 
 
+def test_every_way_to_pick_an_element_or_a_row():
+    def pick(x):
+        return (
+            x[1, -2],
+            x[:, 2, -1],
+            x[..., 1, 0],
+            x[0, ..., 3],
+            x[1, 2, 3, ...],
+            x[1, :, 0],
+            x[0],
+            x[1:, 0, 1],
+            x[True],
+        )
+
+    x = torch.randn(2, 3, 4)
+    torch.testing.assert_close(bridge.compile(pick)(x), pick(x), rtol=0, atol=0)
+
+
 def test_an_index_out_of_range_is_still_refused():
     with pytest.raises(bridge.BridgeError, match="out of"):
         bridge.compile(lambda x: x[0] + x[2])(torch.ones(2))

@@ -62,6 +62,8 @@ def _circuit(circuit: Circuit, variant: str) -> Call:
 
         qml.qjit(qml.qnode(qml.device("lightning.qubit", 1))(lambda: qml.expval(qml.Z(0))))()
         compiled, plain = qml.qjit(catalyst.value_and_grad(energy) if circuit.gradient else energy), circuit.theta
+        if not circuit.is_cold:
+            compiled.jit_compile((plain,))  # A very slow call is timed only once.
         if circuit.gradient:
             return lambda: [(pair := compiled(plain))[0], np.linalg.norm(pair[1])]
         return lambda: [compiled(plain)]
