@@ -30,8 +30,9 @@ def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hl
 
     shapes = [jax.ShapeDtypeStruct(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors]
     with jax.enable_x64(True):
-        # jaxlib has its own copy of MLIR, so the module crosses as text.
-        text = jax.jit(flat, keep_unused=True).trace(*shapes).lower(lowering_platforms=("cpu",)).as_text()
+        # jaxlib has its own copy of MLIR, so the module crosses as text. An export, unlike a plain lowering, keeps its
+        # constants inside, and does without StableHLO's newest ops.
+        text = jax.export.export(jax.jit(flat, keep_unused=True), platforms=["cpu"])(*shapes).mlir_module()
     module = ir.Operation.parse(text).operation
     run_passes(module, ["stablehlo-legalize-composite-to-call", "inline{default-pipeline=}"])
     return _splice(main_function(module), tensors)
