@@ -61,7 +61,7 @@ def buffer_maker(shape: Sequence[int], dtype: Any) -> Callable[[np.ndarray], Any
     """A function that lends such an array to XLA, with no copy if it is aligned."""
     devices = _cpu_client().local_devices()
     abstract = ShapedArray(tuple(shape), np.dtype(dtype))
-    sharding = jax.sharding.SingleDeviceSharding(devices[0])
+    sharding = jax.sharding.make_single_device_sharding(devices[0])
     put = xla_client.batched_device_put
     return lambda array: put(abstract, sharding, [array], devices, True, enable_x64=True)
 

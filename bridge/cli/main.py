@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bridge.cli.progress import reporting
-from bridge.errors import BridgeError, BridgeWarning, is_user_file
+from bridge.errors import BridgeError, BridgeWarning, hide_frames, is_user_file
 
 _PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file or a saved program (.hlob)"
 _STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, torch, or a dialect's, such as qasm"
@@ -129,4 +129,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_as_process() -> int:
     """The entry point. Python's own handler for Ctrl-C would wait for XLA to return."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    hide_frames(os.path.abspath(sys.argv[0]))  # The script that pip wrote is not the user's code.
     return main()
