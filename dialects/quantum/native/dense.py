@@ -103,7 +103,7 @@ def _one_wire(tile: Tile, placed: Pointer, sums: Pointer) -> Iterator[_Case]:
         with k.loop(1, wires) as wire:
             active.set(active & _ones(tile, placed, case, wire))
         with k.when((case & is_picked == 0) & (active & k.select(spares_zeros, ones, -1) != 0)):
-            vectors = Vectors(tile.size, lowest_bit(flip) & (is_picked - 1))
+            vectors = tile.vectors(lowest_bit(flip) & (is_picked - 1))
             with k.loop(wires) as wire:
                 vectors.keep(placed[layout.SIGN + wire], case >> wire & 1)
             with k.when(vectors.exist):
@@ -169,7 +169,7 @@ def _sweep_two_wires(machine: Machine, words: Pointer, placed: Pointer) -> None:
                     amplitudes.store(index ^ flip, lined_up(a.map(Value.__add__, b), row))
 
     with _cases(placed, 2) as case:
-        vectors = Vectors(tile.size, pivots)
+        vectors = tile.vectors(pivots)
         with k.loop(2) as wire:
             vectors.keep(placed[layout.SIGN + wire], case >> wire & 1)
         with k.when(vectors.exist):

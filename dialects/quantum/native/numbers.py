@@ -30,6 +30,18 @@ def each_bit(bits: Value) -> Iterator[Value]:
         left.set(left & (left - 1))
 
 
+def spread_around(number: Value, gaps: Value) -> Value:
+    """`number` written in the bits other than `gaps`."""
+    spread = k.variable(number)
+    with each_bit(gaps) as bit:
+        spread.set(spread + (spread >> bit << bit))
+    return spread.get()
+
+
+def next_around(spread: Value, gaps: Value) -> Value:
+    return ((spread | gaps) + 1) & ~gaps
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Complex:
     """Numbers or vectors. The sums are ordered so that each product fuses with an addition."""

@@ -15,10 +15,10 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native import tiles
+from dialects.quantum.native import support, tiles
 from dialects.quantum.native.bases import Basis
 from dialects.quantum.native.dense import sweep_gate
-from dialects.quantum.native.numbers import each_bit, parity
+from dialects.quantum.native.numbers import next_around, parity, spread_around
 from dialects.quantum.native.plans import MOST_GATES, PLAN_WORDS, Plan
 from dialects.quantum.native.start import write_start
 from dialects.quantum.native.state import ENTRY_WORDS, MOST_QUEUED, Machine, State, summed_in_shares
@@ -28,7 +28,7 @@ from dialects.quantum.schedule import ENTRIES
 _FLIPS = (layout.FLIP, layout.SECOND_FLIP)
 _SIGNS = range(layout.SIGN, layout.MASKS)
 _MOST_SKIPPED = 40
-_FEWEST_PLANNED = 5
+_FEWEST_PLANNED, _SPARSEST_PLANNED, _SPARSEST_TILED = 5, 2, 32
 
 
 def _tile_bits(machine: Machine) -> int:
@@ -61,11 +61,9 @@ def _sweep_tiles(
     words[tiles.SIZE], words[tiles.OFFSETS] = k.minimum(state.vectors, most), offsets.address
     words[tiles.STRIDE] = k.select(plan.is_copied, most, state.vectors)
     # A tile's first vector has no pivot bit, so the tile's number is spread over the other bits.
-    base = k.variable(start)
-    with each_bit(pivots) as bit:
-        base.set(base + (base >> bit << bit))
+    base = k.variable(spread_around(start, pivots))
     with k.loop(start, stop) as number:
-        following = ((base | pivots) + 1) & ~pivots
+        following = next_around(base, pivots)
         words[tiles.START] = k.select(plan.is_copied, copy.address, state.halves[0].vector(base).address)
         words[tiles.BASE], words[tiles.UNFETCHED] = base, 0
         with k.when(number + 1 < stop):
@@ -142,6 +140,25 @@ def _in_passes(state: State, sums: Pointer) -> None:
         _one_pass(state, pending, count, sums)
 
 
+def _flips(entry: Pointer) -> Value:
+    return entry[layout.FLIP] | entry[layout.SECOND_FLIP]
+
+
+def _all_flips(state: State) -> Value:
+    flips = k.variable(0)
+    with k.loop(state.header[layout.QUEUED]) as number:
+        flips.set(flips | _flips(state.queue + number * ENTRY_WORDS))
+    return flips.get()
+
+
+def _is_worth_planning(state: State, flips: Value) -> Value:
+    """Passes visit the zeros too, but they use every thread and spare the memory."""
+    vectors = support.vectors_left(state, state.header[layout.FIXED] & ~(flips >> state.machine.lane_bits))
+    is_large, sparseness = vectors > state.machine.tile_vectors, state.vectors // vectors
+    is_busy = (state.header[layout.QUEUED] >= _FEWEST_PLANNED) & (sparseness <= _SPARSEST_PLANNED)
+    return k.select(is_large, sparseness <= _SPARSEST_TILED, is_busy)
+
+
 def _one_by_one(state: State, sums: Pointer) -> None:
     placed, tile = k.allocate(PLACED_WORDS, torch.int64), Tile.describe(state.halves[0].start, state.vectors)
     with k.loop(state.header[layout.QUEUED]) as number:
@@ -151,7 +168,12 @@ def _one_by_one(state: State, sums: Pointer) -> None:
             placed[word] = (entry[word] & ~layout.ONE) >> state.machine.lane_bits
         for word in _FLIPS:
             placed[tiles.LANE_FLIP + word] = entry[word] & (state.machine.lanes - 1)
+        if state.machine.halves == 1:
+            support.free_bits(state, _flips(entry))
+            tile[tiles.FIXED], tile[tiles.FIXED_VALUES] = state.header[layout.FIXED], state.header[layout.FIXED_VALUES]
         sweep_gate(state.machine, tile, placed, sums + entry[layout.SLOT] * ENTRIES)
+        if state.machine.halves == 1:
+            support.note_collapse(state, entry)
 
 
 @k.function
@@ -162,7 +184,8 @@ def flush(machine: Machine, header: Pointer, sums: Pointer) -> None:
         with k.when(header[layout.IS_BLANK] != 0):
             write_start(state)
     if machine.plans:
-        with k.when(state.is_tiled | (header[layout.QUEUED] >= _FEWEST_PLANNED)):
+        with k.when(_is_worth_planning(state, flips := _all_flips(state))):
+            support.free_bits(state, flips)
             _in_passes(state, sums)
     with k.otherwise() if machine.plans else contextlib.nullcontext():
         _one_by_one(state, sums)

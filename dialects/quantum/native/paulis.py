@@ -10,9 +10,12 @@ import torch
 from bridge import hlo
 from bridge import kernels as k
 from bridge.kernels import Frame, Pointer, Value
-from dialects.quantum.native.numbers import Complex, lowest_bit, parity
+from dialects.quantum.native import support
+from dialects.quantum.native.numbers import Complex, lowest_bit, next_around, parity, spread_around
 from dialects.quantum.native.state import (
     BLOCK_BITS,
+    FIXED,
+    FIXED_VALUES,
     ONE,
     Machine,
     State,
@@ -200,10 +203,13 @@ def add_paulis(machine: Machine, frame: Frame) -> None:
 
 def _weigh_sides(start: Value, stop: Value, sums: Pointer, machine: Machine, header: Pointer, sign: Value) -> None:
     amplitudes, odd = State(machine, header).halves[0], machine.odd_lanes(sign)
-    zero = k.constant([0.0] * machine.lanes, machine.real)
+    zero, fixed = k.constant([0.0] * machine.lanes, machine.real), header[FIXED]
+    free = k.variable(spread_around(start, fixed))
     with k.loop(start, stop, _BLOCKS_BETWEEN_TOTALS) as first:
         totals = k.variable(zero), k.variable(zero)
-        with k.loop(first, k.minimum(stop, first + _BLOCKS_BETWEEN_TOTALS)) as index:
+        with k.loop(first, k.minimum(stop, first + _BLOCKS_BETWEEN_TOTALS)):
+            index = free | header[FIXED_VALUES]
+            free.set(next_around(free, fixed))
             weight = amplitudes.load(index).norm()
             is_one = k.lane_mask(odd ^ -parity((index << machine.lane_bits | ONE) & sign), machine.lanes)
             totals[0].set(totals[0] + k.select(is_one, zero, weight))
@@ -218,15 +224,8 @@ def wire_probabilities(machine: Machine, frame: Frame) -> None:
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
         chances, sign = frame.result(1, torch.float64) + 2 * copy, state.signs[frame.operand(1, torch.int64)[0]]
         chances[0] = chances[1] = 0.0
-        summed_in_shares(
-            state.vectors,
-            chances,
-            2,
-            _weigh_sides,
-            machine,
-            state.header,
-            sign,
-            most_shares=_most_shares(state, k.constant(1)),
-        )
+        count = support.vectors_left(state, state.header[FIXED])
+        shares = k.select(count > machine.tile_vectors, count // _BLOCKS_BETWEEN_TOTALS, 1)
+        summed_in_shares(count, chances, 2, _weigh_sides, machine, state.header, sign, most_shares=shares)
 
     for_each_copy(machine, frame, one_copy)

@@ -36,7 +36,7 @@ def allocate(machine: Machine, frame: Frame) -> None:
     with k.loop(copies) as copy:
         header, qubits = storage + copy * words, sizes[0]
         header[layout.QUBITS], header[layout.VECTORS], header[layout.CAPACITY] = qubits, sizes[1], sizes[2]
-        header[layout.QUEUED] = header[layout.ORIGIN] = 0
+        header[layout.QUEUED] = header[layout.ORIGIN] = header[layout.FIXED] = header[layout.FIXED_VALUES] = 0
         header[layout.COPIES], header[layout.IS_BLANK] = copies, int(machine.halves == 1)
         state = State(machine, header)
         with k.loop(qubits) as wire:

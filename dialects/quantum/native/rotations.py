@@ -14,7 +14,7 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native.numbers import Complex, load_matrix, lowest_bit, parity, store_matrix
+from dialects.quantum.native.numbers import Complex, load_matrix, lowest_bit, next_around, parity, store_matrix
 from dialects.quantum.native.state import Machine, matrix_of
 from dialects.quantum.native.tiles import COUNT, EXTRA, LANE_FLIP, PLACED_WORDS, Tile, entry_of
 from dialects.quantum.schedule import ENTRIES
@@ -135,7 +135,7 @@ def _sweep(tile: Tile, gates: list[Pointer], crosses_lanes: bool, sums: Pointer)
                     values[x], values[y] = values[x] - tangent * values[y], values[y] + tangent * values[x]
             for place, value in zip(places, lined_up([value * scale for value in values]), strict=True):
                 (half.start + part)[place] = value
-        index.set(((index | pivots) + 1) & ~pivots)
+        index.set(next_around(index, pivots))
     for j, total in enumerate(totals):
         sums[j * ENTRIES] += k.vector_sum(total).to(torch.float64)
 

@@ -20,7 +20,7 @@ from dialects.quantum.steps import Wire
 Kernel = Callable[[Machine, kernels.Frame], None]
 
 TUNING = Tuning(kernels.vector_bytes())
-_SHORT_QUEUE, _MIDDLING_QUEUE = 32, 256
+_SHORT_QUEUE, _MIDDLING_QUEUE = 32, 80
 _LEAST_PIECES = 64
 
 
@@ -51,7 +51,7 @@ class NativeSimulator(Simulator):
         self.vectors = max(2**layout.qubits // self.machine.lanes, 2**state.BLOCK_BITS)
         self._plans = 2 * TUNING.vector_bytes * self.vectors >= min(TUNING.planned, TUNING.tile // halves)
         is_tiled = self.vectors > self.machine.tile_vectors
-        self.capacity = state.MOST_QUEUED if is_tiled else _MIDDLING_QUEUE if self._plans else _SHORT_QUEUE
+        self.capacity = state.MOST_QUEUED if is_tiled else _MIDDLING_QUEUE * halves if self._plans else _SHORT_QUEUE
 
     @property
     def storage_type(self) -> ir.Type:

@@ -7,6 +7,7 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
+from dialects.quantum.native import support
 from dialects.quantum.native.numbers import Accumulator, Complex
 from dialects.quantum.native.state import ENTRY_WORDS, ONE, WIRES, Amplitudes, Machine, State, matrix_of
 
@@ -71,6 +72,8 @@ def write_start(state: State) -> None:
     common, first = _absorb(state, factors), Amplitudes(machine, k.allocate(2 * machine.lanes, machine.real))
     with k.loop(machine.lanes) as lane:
         first.set(lane, _product(factors, 0, machine.lane_bits, lane, common).to(machine.real))
+    with k.loop(machine.lane_bits, machine.lane_bits + k.trailing_zeros(state.vectors)) as bit:
+        support.fix_bit(state, 1 << bit, *(support.weight(Complex.at(factors, 2 * bit + side)) for side in (0, 1)))
     chunks = k.maximum(state.vectors >> _CHUNK_BITS, 1)
     k.parallel(chunks, _fill, machine, state.header, factors, first.start, worthwhile=state.is_tiled)
     state.header[layout.IS_BLANK] = 0

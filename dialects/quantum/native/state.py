@@ -19,9 +19,9 @@ from bridge.kernels import Pointer, Value
 from dialects.quantum.native.numbers import Complex, each_bit
 
 WIRES = 48
-QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN, COPIES, IS_BLANK = range(7)
+QUBITS, VECTORS, CAPACITY, QUEUED, ORIGIN, COPIES, FIXED, FIXED_VALUES, IS_BLANK = range(9)
 """While a register is blank, it is in the zero state and its amplitudes have not been written."""
-FLIPS, SIGNS, LATEST, DEPTHS, HEADER_WORDS = (8 + WIRES * part for part in range(5))
+FLIPS, SIGNS, LATEST, DEPTHS, HEADER_WORDS = (16 + WIRES * part for part in range(5))
 ONE = 1 << 62
 """A bit that counts as set in every index. In a wire's `signs` it inverts the wire."""
 

@@ -18,7 +18,7 @@ from dialects.quantum.native.state import ONE, Amplitudes, Machine
 LANE_FLIP, SECOND_LANE_FLIP, ENTRY, SWEEP, COUNT, EXTRA = range(layout.MASKS, layout.MASKS + 6)
 PLACED_WORDS = EXTRA + 4
 
-START, SIZE, STRIDE, BASE, HOME, HOME_STRIDE, OFFSETS, FOLLOWING, UNFETCHED, TILE_WORDS = range(10)
+START, SIZE, STRIDE, BASE, HOME, HOME_STRIDE, OFFSETS, FOLLOWING, UNFETCHED, FIXED, FIXED_VALUES, TILE_WORDS = range(12)
 RUN_BITS = 2
 """So many of the lowest bits of a vector's index always belong to the tile."""
 
@@ -49,13 +49,17 @@ class Tile:
         words = k.allocate(TILE_WORDS, torch.int64)
         words[START] = words[HOME] = start.address
         words[SIZE] = words[STRIDE] = words[HOME_STRIDE] = size
-        words[BASE] = words[OFFSETS] = words[FOLLOWING] = words[UNFETCHED] = 0
+        words[BASE] = words[OFFSETS] = words[FOLLOWING] = words[UNFETCHED] = words[FIXED] = words[FIXED_VALUES] = 0
         return words
 
     @staticmethod
     def fetch_next(words: Pointer, following: Value) -> None:
         """The next tile is scattered, so the processor would not fetch its cache lines by itself."""
         words[FOLLOWING], words[UNFETCHED] = following, words[SIZE] << _FETCH_BITS
+
+    def vectors(self, cleared: Value) -> Vectors:
+        """Those that may not be zero, and whose indices have none of the bits `cleared`."""
+        return Vectors((self.size - 1) & ~(cleared | self._words[FIXED]), self._words[FIXED_VALUES])
 
     def odd_lanes(self, sign: Value) -> Value:
         """A wire's values on the first vector, as a bit for each lane."""
@@ -98,10 +102,9 @@ def _narrow(steps: Pointer, sign: Value, wanted: Value) -> None:
 class Vectors:
     """An affine subspace of a tile: a basis, after its size (-1 if the subspace is empty) and one member."""
 
-    def __init__(self, size: Value, cleared: Value) -> None:
-        """At first, the vectors whose indices have none of the bits `cleared`."""
-        self._steps, left = k.allocate(_SPARE + 2, torch.int64) + 2, k.variable((size - 1) & ~cleared)
-        self._steps[-1], self._steps[-2] = k.count_ones(left), 0
+    def __init__(self, free_bits: Value, member: Value) -> None:
+        self._steps, left = k.allocate(_SPARE + 2, torch.int64) + 2, k.variable(free_bits)
+        self._steps[-1], self._steps[-2] = k.count_ones(left), member
         with k.loop(self._steps[-1] + 1) as j:
             self._steps[j] = left & -left
             left.set(left & (left - 1))

@@ -10,6 +10,7 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Frame, Pointer, Value
 from dialects.quantum.native import state as layout
+from dialects.quantum.native import support
 from dialects.quantum.native.numbers import Accumulator, Complex
 from dialects.quantum.native.state import WIRES, Machine, State, for_each_copy, summed_in_shares
 from dialects.quantum.validation import MOST_UNITARY_WIRES
@@ -94,6 +95,7 @@ def write_state(machine: Machine, frame: Frame) -> None:
         with walk.over(start, stop) as (number, index):
             state.halves[0].set(index, Complex.at(source, number))
 
+    for_each_copy(machine, frame, lambda frame, copy, state: support.free_bits(state, -1))
     _walking(visit, machine, frame)
 
 
@@ -173,6 +175,7 @@ def _cosets(frame: Frame, state: State) -> Value:
 
 def apply_isometry(machine: Machine, frame: Frame) -> None:
     def one_copy(frame: Frame, copy: Value, state: State) -> None:
+        support.free_bits(state, -1)
         k.parallel(
             _cosets(frame, state), _multiply, machine, frame.address, state.header, copy, worthwhile=state.is_tiled
         )

@@ -1,4 +1,5 @@
 import dataclasses
+import random
 
 import pytest
 import torch
@@ -15,12 +16,15 @@ from tests.dialects.quantum.circuits import (
     assert_all_agree,
     assert_close,
     random_circuit,
+    random_gates,
     random_nest,
+    random_unitary,
     weighted_sum,
     with_gradients,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::bridge.errors.GradientWarning")
+THREE_WIRES = random_unitary(8)
 
 
 @pytest.mark.parametrize(("seed", "qubits"), list(enumerate([1, 2, 3, 5, 7])))
@@ -79,6 +83,30 @@ def test_a_start_from_any_first_gates():
         return qu.state(qu.rz(qu.h(q, 1), theta[0], 0))
 
     assert_native_matches_eager(circuit, angles())
+
+
+def sparse_circuit(seed, qubits, flow, rounds=8):
+    """Few wires are mixed at a time, and most of those are then measured."""
+
+    def circuit(theta):
+        rng, q, history = random.Random(seed), qu.x(qu.alloc(qubits), 1), torch.tensor(1)
+        for _ in range(rounds):
+            wires = rng.sample(range(qubits), 3)
+            q = random_gates(rng, qu.ry(q, theta[0], wires[0]), theta, wires, rng.choice([1, 2, 6]))
+            for wire in wires[: rng.choice([2, 3])]:
+                q, bit = flow.measure(q, wire)
+                history = 2 * history + bit
+        return qu.state(qu.unitary(q, THREE_WIRES, wires)), history
+
+    return circuit
+
+
+@pytest.mark.parametrize(("seed", "qubits"), [(0, 6), (1, 11), (2, 15)])
+def test_registers_that_are_mostly_zero(seed, qubits):
+    compiled = bridge.compile(sparse_circuit(seed, qubits, Flow()))
+    for theta in angles(6, 3):
+        found = compiled(theta)
+        assert_close(found, sparse_circuit(seed, qubits, Unrolled(found[-1]))(theta))
 
 
 def test_branches_of_gates_alone_become_steps():
