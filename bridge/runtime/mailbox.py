@@ -23,6 +23,7 @@ from bridge import hlo
 from bridge import kernels as k
 from bridge.adapters.jax import XlaProgram, as_capsules, buffer_maker
 from bridge.adapters.torch import empty_on_cpu, from_dlpack
+from bridge.errors import BridgeError
 from bridge.ir.dtypes import numpy_dtype, to_numpy
 from bridge.ir.walk import main_function
 from bridge.ops.verifier import tensor_of
@@ -51,6 +52,8 @@ _LIBRARY = k.Library(
 
 def _spec(kind: ir.Type) -> hlo.Spec:
     shape, dtype = tensor_of(kind)
+    if None in shape:
+        raise BridgeError(f"XLA needs fixed sizes, but main has {kind}", fix="export the program with fixed sizes")
     return hlo.Spec(tuple(shape), dtype)  # type: ignore[arg-type]
 
 

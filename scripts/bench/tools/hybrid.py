@@ -14,7 +14,6 @@ Layer = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 def training_step(
     workload: Classifier, layer: Layer, compile: Callable[..., Callable[..., torch.Tensor]] = lambda f: f
 ) -> Call:
-    torch.set_default_dtype(torch.float64)
     data = {name: torch.from_numpy(array) for name, array in workload.data().items()}
     x, labels = data.pop("x"), data.pop("labels")
     weights = [tensor.requires_grad_() for tensor in data.values()]
