@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bridge.lowering.rules.common import aten, floating, is_integral, looping, wide
 from bridge.lowering.table import decomposition
@@ -126,8 +127,8 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
 
 
 @decomposition(aten.cdist.default)
-def _distances_without_coordinates(a: Tensor, b: Tensor, *_: Any) -> Any:
-    return a @ b.mT if a.shape[-1] == 0 else NotImplemented
+def _distances_of_nothing(a: Tensor, b: Tensor, *_: Any) -> Any:
+    return a @ b.mT if guard_or_false(a.numel() * b.numel() == 0) else NotImplemented
 
 
 @decomposition(aten._cdist_forward.default)
