@@ -29,6 +29,16 @@ def _repeat(x: torch.Tensor, repeats: Ints) -> torch.Tensor:
     return tiles.reshape([count * size for count, size in zip(repeats, sizes, strict=True)])
 
 
+@decomposition(aten.roll.default)
+def _roll(x: torch.Tensor, shifts: Ints, dims: Ints = ()) -> Any:
+    """PyTorch's own calls itself for each further dimension, which the decomposer takes for a cycle."""
+    if len(dims) < 2:
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = x.roll(shift, dim)
+    return x
+
+
 def _diagonal_indices(matrices: torch.Tensor, offset: int) -> tuple[Any, ...]:
     row, column = max(-offset, 0), max(offset, 0)
     steps = torch.arange(torch.sym_max(torch.sym_min(matrices.shape[-2] - row, matrices.shape[-1] - column), 0))

@@ -45,6 +45,7 @@ LAYERS = {
         ),
         [(3, 4), (3,)],
     ),
+    "rolling": (lambda x: x.roll((1, 2, -1), (0, 1, 2)), [(2, 3, 4)]),
     "order": (lambda x: x.sort(0).values.cumsum(1).topk(2).values, [(3, 4)]),
 }
 
