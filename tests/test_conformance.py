@@ -19,7 +19,7 @@ SLICE = {
     """,
     "float64": "linalg.cholesky logcumsumexp matrix_exp",
     "complex64": "fft.fft2 linalg.solve nn.functional.conv1d",
-    "float64.grad": "fft.rfft linalg.solve_triangular",
+    "float64.grad": "fft.rfft",
     "int64": "gcd kthvalue scatter_reduce.mean",
     "bool": "cummax scatter_add",
     "float16": "nn.functional.layer_norm",
