@@ -78,4 +78,4 @@ install-check: .venv/installed
 
 interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
-	TWO_PROCESSES=1 $(BIN)/pytest tests/runtime/test_mesh.py
+	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py tests/dialects/quantum/test_fusion.py

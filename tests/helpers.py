@@ -7,12 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import bridge
 
 ROOT = Path(__file__).parent.parent
+only_in_interop = pytest.mark.skipif("LONG_TESTS" not in os.environ, reason="`make interop` runs this")
 
 
 def copies(tree):

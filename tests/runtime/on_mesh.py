@@ -98,10 +98,17 @@ def check_batch(program=batched, gradients=False):
         assert_close(seeded(with_gradients, four, x), seeded(with_gradients, bridge.compile(program), x))
 
 
-def check_network():
+def network():
     torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.Linear(3, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1)).double()
-    check_batch(net)
+    return torch.nn.Sequential(torch.nn.Linear(3, 256), torch.nn.Tanh(), torch.nn.Linear(256, 1)).double()
+
+
+def check_network():
+    check_batch(network())
+
+
+def check_training():
+    net = network()
     x, on_mesh = torch.randn(64, 3).double(), bridge.compile(net, target=bridge.Mesh())
     assert_close(*(torch.autograd.grad(f(x).square().sum(), list(net.parameters())) for f in (on_mesh, net)))
 

@@ -1,4 +1,3 @@
-import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,9 +5,7 @@ import pytest
 import torch
 
 import bridge
-from tests.helpers import run_python
-
-only_in_interop = pytest.mark.skipif("TWO_PROCESSES" not in os.environ, reason="`make interop` runs this")
+from tests.helpers import only_in_interop, run_python
 
 
 def assert_passes(*arguments):
@@ -22,7 +19,7 @@ def test_four_devices_equal_one_and_hold_their_shares():
 
 @only_in_interop
 def test_four_devices_with_every_kind_of_op():
-    assert_passes("more_registers,more_batches")
+    assert_passes("training,more_registers,more_batches")
 
 
 @only_in_interop
@@ -30,8 +27,9 @@ def test_two_processes_equal_one_device():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    checks = "network,training,batch,register,more_registers"
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda process: assert_passes("network,batch,register,more_registers", port, process), range(2)))
+        list(pool.map(lambda process: assert_passes(checks, port, process), range(2)))
 
 
 @pytest.mark.parametrize(

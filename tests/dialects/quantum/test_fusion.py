@@ -12,6 +12,7 @@ from dialects.quantum.portable import blocks
 from dialects.quantum.portable.fusion import blocks_of
 from dialects.quantum.steps import Step
 from tests.dialects.quantum.circuits import angles, assert_close, random_unitary, spread, with_gradients
+from tests.helpers import only_in_interop
 
 
 def tangled(qubits, batch=None):
@@ -28,7 +29,9 @@ def tangled(qubits, batch=None):
     return circuit
 
 
-@pytest.mark.parametrize(("qubits", "batch", "angle_batch"), [(10, 64, ()), (10, 3, (3,))])
+@pytest.mark.parametrize(
+    ("qubits", "batch", "angle_batch"), [(10, 3, (3,)), pytest.param(10, 64, (), marks=only_in_interop)]
+)
 def test_blocks_and_their_gradients_equal_eager(monkeypatch, qubits, batch, angle_batch):
     monkeypatch.setattr(blocks, "_MOST_ENTRIES", 1 << 8 if angle_batch else 1 << 12)  # Several batches of blocks.
     monkeypatch.setattr(blocks, "_STEPS_PER_PASS", 1)
