@@ -27,6 +27,11 @@ from bridge.ops.definition import bind, unbind, written_arguments
 aten = torch.ops.aten
 _SHARED_IN_REGION = "a branch or a loop body changes a tensor, and also uses another view of it made outside"
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_WITH_NEW_PARTS: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.real.default: lambda old, new: torch.complex(new, old.imag),
+    aten.imag.default: lambda old, new: torch.complex(old.real, new),
+    aten.view_as_real.default: lambda old, new: torch.complex(new[..., 0], new[..., 1]),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +162,8 @@ class _Functionalizer(Rewriter):
     def _updated_parent(self, node: fx.Node, value: fx.Node) -> fx.Node:
         view = self.views[node]
         whole, part = example((view.parent, node))
+        if view.op in _WITH_NEW_PARTS and whole.is_complex():
+            return call_traced(self, _WITH_NEW_PARTS[view.op], self.read(view.parent), value)
         if whole.dtype != part.dtype or whole.is_conj() != part.is_conj() or whole.is_neg() != part.is_neg():
             cause = f"a tensor is changed in place through {view.op}, a view that reinterprets its elements"
             raise BridgeError(cause, fix="build the new tensor out of place").at(self.origin.get("line"))

@@ -230,3 +230,13 @@ def test_a_users_export_keeps_the_strides_of_its_example():
     torch.testing.assert_close(compiled(x), Program()(x))
     with pytest.raises(bridge.BridgeError, match=r"in the order \[1, 0\]"):
         compiled(x.contiguous())
+
+
+def test_a_change_to_the_parts_of_a_complex_tensor():
+    def program(z):
+        z.diagonal().imag.zero_()
+        z.real.mul_(2)
+        torch.view_as_real(z)[0].add_(1)
+        return z + 1
+
+    assert_matches_eager(program, torch.randn(3, 3, dtype=torch.complex64))
