@@ -78,6 +78,7 @@ def _classifier(workload: Classifier, device: str) -> Call:
 
     from scripts.bench.tools.hybrid import training_step
 
+    torch.set_default_dtype(torch.float64)  # PennyLane gives its results in this.
     wires = range(workload.qubits)
 
     @qml.qnode(qml.device(device, workload.qubits), interface="torch")
