@@ -31,7 +31,7 @@ models: .venv/installed
 	$(BIN)/python scripts/models.py
 
 # DTYPE:N runs at most N samples of each entry; DTYPE alone runs them all.
-DTYPES ?= float32:6 float64:2 int64:4 bool:3 complex64:4
+DTYPES ?= float32:16 float64:2 int64:4 bool:3 complex64:4 float64.grad:3
 
 .PHONY: conformance
 conformance: .venv/installed
