@@ -93,11 +93,7 @@ class Environment:
         values = [scope.get(name, _MISSING) for scope, name in self._entries]
         for container in self._containers:
             values += container
-        for cell in self._cells:
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:
-                values.append(_MISSING)
+        values += map(_cell_value, self._cells)
         return values
 
     def _visit(self, name: str, value: Any) -> Iterator[tuple[str, object]]:

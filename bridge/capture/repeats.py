@@ -1,4 +1,4 @@
-"""Recording the calls that a long circuit repeats, at a tenth of what PyTorch's tracer takes for each.
+"""Recording the calls that a long circuit repeats, without the cost of PyTorch's tracer for each.
 
 A call of a custom op, or arithmetic on 0-d tensors, is traced by PyTorch once for each signature. If that gave one node
 with a new tensor, later calls get a copy of the node. Picking an element or a row by fixed indices needs no example.

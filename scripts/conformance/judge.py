@@ -8,7 +8,7 @@ import dataclasses
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,20 +83,32 @@ def _failure(sample: Sample, ours: Exception) -> tuple[str, str]:
     return "error", repr(ours)
 
 
-def _of_values(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Finding]:
+def _findings(
+    samples: Iterable[Sample],
+    eager: Callable[[Sample], Any],
+    compiled: Callable[[Sequence[Sample]], Sequence[Any]],
+    verdict: Callable[[Sample, Any, Any, bool], tuple[str, str]],
+) -> Iterator[Finding]:
     runnable = []
-    for sample in samples_of(name, dtype, most):
+    for sample in samples:
         try:
-            runnable.append((sample, sample.run(sample.tensors()), sample.is_random()))
+            runnable.append((sample, eager(sample), sample.is_random()))
         except Exception:
             yield sample, "unexportable", "", False
     for start in range(0, len(runnable), _SAMPLES_PER_PROGRAM):
         batch = runnable[start : start + _SAMPLES_PER_PROGRAM]
-        for (sample, theirs, is_random), ours in zip(batch, _results([row[0] for row in batch]), strict=True):
+        for (sample, theirs, is_random), ours in zip(batch, compiled([row[0] for row in batch]), strict=True):
             if isinstance(ours, Exception):
                 yield sample, *_failure(sample, ours), is_random
             else:
-                yield sample, *compare(sample, dtype, ours, theirs, is_random=is_random), is_random
+                yield sample, *verdict(sample, ours, theirs, is_random), is_random
+
+
+def _of_values(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Finding]:
+    def verdict(sample: Sample, ours: Any, theirs: Any, is_random: bool) -> tuple[str, str]:
+        return compare(sample, dtype, ours, theirs, is_random=is_random)
+
+    return _findings(samples_of(name, dtype, most), lambda sample: sample.run(sample.tensors()), _results, verdict)
 
 
 def _gradients(samples: Sequence[Sample], run: Callable[..., Any]) -> list[list[torch.Tensor]]:
@@ -114,19 +126,13 @@ def _our_gradients(samples: Sequence[Sample]) -> list[Any]:
 
 
 def _of_gradients(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Finding]:
-    runnable = []
-    for sample in samples_of(name, dtype, most, requires_grad=True):
-        try:
-            runnable.append((sample, _gradients([sample], _Program([sample]).run)[0], sample.is_random()))
-        except Exception:
-            yield sample, "unexportable", "", False
-    for start in range(0, len(runnable), _SAMPLES_PER_PROGRAM):
-        batch = runnable[start : start + _SAMPLES_PER_PROGRAM]
-        for (sample, theirs, is_random), ours in zip(batch, _our_gradients([row[0] for row in batch]), strict=True):
-            if isinstance(ours, Exception):
-                yield sample, *_failure(sample, ours), is_random
-            else:
-                yield sample, *(("match", "") if is_random else compare_values(sample, dtype, ours, theirs)), is_random
+    def eager(sample: Sample) -> list[torch.Tensor]:
+        return _gradients([sample], _Program([sample]).run)[0]
+
+    def verdict(sample: Sample, ours: Any, theirs: Any, is_random: bool) -> tuple[str, str]:
+        return ("match", "") if is_random else compare_values(sample, dtype, ours, theirs)
+
+    return _findings(samples_of(name, dtype, most, requires_grad=True), eager, _our_gradients, verdict)
 
 
 def judge(name: str, kind: str, most: int | None = None) -> Outcome:

@@ -14,7 +14,7 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native.numbers import Accumulator, Complex, load_matrix, lowest_bit, parity
+from dialects.quantum.native.numbers import Accumulator, Complex, load_matrix, lowest_bit, parity, pivots_of, span_of
 from dialects.quantum.native.state import Amplitudes, Machine, matrix_of
 from dialects.quantum.native.tiles import LANE_FLIP, SECOND_LANE_FLIP, Tile, Vectors, entry_of
 from dialects.quantum.steps import Nature
@@ -128,10 +128,6 @@ def _sweep_mixing(machine: Machine, tile: Pointer, placed: Pointer, sums: Pointe
                 _between_vectors(case, crosses_lanes)
 
 
-def _spans(first: Value, second: Value) -> list[Value]:
-    return [k.constant(0), second, first, first ^ second]
-
-
 def _lanes_matrices(tile: Tile, placed: Pointer, case: Value) -> Amplitudes:
     machine = tile.machine
     spread = Amplitudes(machine, k.allocate(32 * machine.lanes, machine.real))
@@ -146,10 +142,9 @@ def _lanes_matrices(tile: Tile, placed: Pointer, case: Value) -> Amplitudes:
 @k.function
 def _sweep_two_wires(machine: Machine, words: Pointer, placed: Pointer) -> None:
     """A 4×4 matrix. Where a flip lies within the lanes, some of the four vectors are the same, and computed once."""
-    tile, flips = Tile(machine, words), _spans(placed[layout.FLIP], placed[layout.SECOND_FLIP])
-    lane_flips = _spans(placed[LANE_FLIP], placed[SECOND_LANE_FLIP])
-    pivot, (amplitudes,) = lowest_bit(flips[2]), tile.halves
-    pivots = pivot | lowest_bit(k.select(flips[1] & pivot != 0, flips[3], flips[1]))
+    tile, flips = Tile(machine, words), span_of([placed[layout.SECOND_FLIP], placed[layout.FLIP]])
+    lane_flips = span_of([placed[SECOND_LANE_FLIP], placed[LANE_FLIP]])
+    pivots, (amplitudes,) = pivots_of([flips[2], flips[1]]), tile.halves
     is_new = [k.constant(True), flips[1] != 0, (flips[2] != 0) & (flips[3] != 0), k.count_ones(pivots) == 2]
     crosses = lane_flips[1] | lane_flips[2] != 0
 

@@ -30,6 +30,23 @@ def each_bit(bits: Value) -> Iterator[Value]:
         left.set(left & (left - 1))
 
 
+def span_of(masks: Sequence[Value]) -> list[Value]:
+    """Entry j is the XOR of the masks that the bits of j name."""
+    sums = [k.constant(0)]
+    for mask in masks:
+        sums += [other ^ mask for other in sums]
+    return sums
+
+
+def pivots_of(flips: Sequence[Value]) -> Value:
+    """A bit for each independent flip. One index of each coset of their span has none of those bits."""
+    pivots = k.constant(0)
+    while flips:
+        pivot = lowest_bit(flips[0])
+        pivots, flips = pivots | pivot, [flip ^ k.select(flip & pivot != 0, flips[0], 0) for flip in flips[1:]]
+    return pivots
+
+
 def spread_around(number: Value, gaps: Value) -> Value:
     """`number` written in the bits other than `gaps`."""
     spread = k.variable(number)

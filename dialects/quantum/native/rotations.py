@@ -14,7 +14,7 @@ import torch
 from bridge import kernels as k
 from bridge.kernels import Pointer, Value
 from dialects.quantum.native import state as layout
-from dialects.quantum.native.numbers import Complex, load_matrix, lowest_bit, next_around, parity, store_matrix
+from dialects.quantum.native.numbers import Complex, load_matrix, next_around, parity, pivots_of, span_of, store_matrix
 from dialects.quantum.native.state import Machine, matrix_of
 from dialects.quantum.native.tiles import COUNT, EXTRA, LANE_FLIP, PLACED_WORDS, Tile, entry_of
 from dialects.quantum.schedule import ENTRIES
@@ -73,21 +73,6 @@ def _pairs(count: int, gate: int) -> list[tuple[int, int]]:
     return [(j, j | 1 << gate) for j in range(1 << count) if not j >> gate & 1]
 
 
-def _span(masks: list[Value]) -> list[Value]:
-    sums = [k.constant(0)]
-    for mask in masks:
-        sums += [other ^ mask for other in sums]
-    return sums
-
-
-def _pivots(flips: list[Value]) -> Value:
-    pivots = k.constant(0)
-    while flips:
-        pivot = lowest_bit(flips[0])
-        pivots, flips = pivots | pivot, [flip ^ k.select(flip & pivot != 0, flips[0], 0) for flip in flips[1:]]
-    return pivots
-
-
 def _turns(tile: Tile, gate: Pointer) -> Pointer:
     """For each parity of a vector's index under the gate's sign: each lane's direction of turn, then its tangent."""
     lanes, real = tile.machine.lanes, tile.machine.real
@@ -110,8 +95,8 @@ def _torque(state: list[Value], cotangent: list[Value], pairs: list[tuple[int, i
 def _sweep(tile: Tile, gates: list[Pointer], crosses_lanes: bool, sums: Pointer) -> None:
     machine, count, lanes = tile.machine, len(gates), tile.machine.lanes
     flips, signs = ([gate[word] for gate in gates] for word in (layout.FLIP, layout.SIGN))
-    offsets, pivots = _span([flip * (2 * lanes) for flip in flips]), _pivots(flips)
-    lane_flips, tables = _span([gate[LANE_FLIP] for gate in gates]), [_turns(tile, gate) for gate in gates]
+    offsets, pivots = span_of([flip * (2 * lanes) for flip in flips]), pivots_of(flips)
+    lane_flips, tables = span_of([gate[LANE_FLIP] for gate in gates]), [_turns(tile, gate) for gate in gates]
     scale = functools.reduce(Value.__mul__, (_numbers(gate)[_COSINE] for gate in gates)).to(machine.real)
     totals = [k.variable(k.constant([0.0] * lanes, machine.real)) for _ in gates * (machine.halves - 1)]
     index = k.variable(0)
