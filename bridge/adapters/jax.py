@@ -14,6 +14,9 @@ from jaxlib import _jax, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 XlaError = jax.errors.JaxRuntimeError
+Setting = tuple[str, str | bool]
+SAVE_MEMORY: Setting = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+READ_BEFORE_WRITING: Setting = ("xla_cpu_copy_insertion_use_region_analysis", True)
 
 
 @functools.cache
@@ -30,12 +33,11 @@ def stablehlo_version() -> str:
 class XlaProgram:
     """Portable StableHLO, compiled for the CPU."""
 
-    def __init__(self, artifact: bytes, *, saves_memory: bool = False, compiled: bytes | None = None) -> None:
+    def __init__(self, artifact: bytes, *, settings: Sequence[Setting] = (), compiled: bytes | None = None) -> None:
         client = _cpu_client()
         devices = xla_client.DeviceList(tuple(client.local_devices()))
         options = xla_client.CompileOptions()
-        if saves_memory:
-            options.env_option_overrides = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
+        options.env_option_overrides = list(settings)
         if compiled is None:
             self._loaded = client.compile_and_load(artifact, devices, options)
         else:

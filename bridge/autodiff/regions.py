@@ -12,6 +12,7 @@ from torch import fx
 from bridge.autodiff.activity import Role, carry_roles
 from bridge.autodiff.randomness import GET_STATE, SET_STATE, has_draws
 from bridge.autodiff.rules import gradient_of_opaque
+from bridge.autodiff.running_sums import added, with_rows_added_in_place
 from bridge.autodiff.scopes import Scope, pruned, used_inputs
 from bridge.autodiff.sweep import Caveats, RegionRule, Sweep, region_rules
 from bridge.capture.control_flow import trip_count
@@ -258,9 +259,10 @@ def _loop_backward(sweep: Sweep, node: fx.Node, kept: tuple[Any, fx.Node], cotan
         gradients = inner.inline(trip.backward, [*inputs, *carry[: len(last)]])
         terms = zip(summed, carry[len(last) :], gradients[len(last) :], strict=True)
         sums = [
-            inner.call(gradient_of_opaque(role.opaque).add if role.opaque else torch.add, a, b) for role, a, b in terms
+            inner.call(gradient_of_opaque(role.opaque).add, a, b) if role.opaque else added(inner, a, b)
+            for role, a, b in terms
         ]
-        return [*gradients[: len(last)], *sums]
+        return [*(with_rows_added_in_place(inner, gradient) for gradient in gradients[: len(last)]), *sums]
 
     zeros = _dense(sweep, sweep.read(sources[carried:]), roles[carried:], [None] * len(sources[carried:]))
     for source, gradient in zip(sources, _spread(roles, scope.for_loop(count, reverse, [*last, *zeros])), strict=True):

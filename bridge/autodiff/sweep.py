@@ -19,6 +19,7 @@ from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_ru
 from bridge.autodiff.scopes import Scope, traced
 from bridge.capture.graphs import example, outputs, placeholders
 from bridge.errors import BridgeError, SourceLine, summary
+from bridge.lowering.sizes import known_number
 from bridge.ops.definition import bind
 from bridge.ops.registry import declaration_of
 
@@ -38,6 +39,11 @@ class RegionRule:
 
 
 region_rules: dict[Any, RegionRule] = {}
+
+
+def _shape(node: fx.Node) -> list[int]:
+    """A slice at a run-time place has a symbolic size of known value."""
+    return [size if (known := known_number(size)) is None else known for size in example(node).shape]
 
 
 class Sweep:
@@ -120,7 +126,7 @@ class Sweep:
     def take(self, node: fx.Node) -> Any:
         """Remove and return a node's cotangent: None if it has none, and a list if it has several results."""
         found = self._cotangents.pop(node, None)
-        return found.total(self.scope, list(example(node).shape)) if isinstance(found, Cotangent) else found
+        return found.total(self.scope, _shape(node)) if isinstance(found, Cotangent) else found
 
     def backward(self, cotangents: Sequence[fx.Node | None]) -> list[fx.Node | None]:
         """From the outputs' cotangents, the inputs'."""
@@ -155,7 +161,7 @@ class Sweep:
             cause = f"torch.export drops the backward method of {name}, so its gradient would be wrong"
             raise BridgeError(cause, fix="write it as a torch.library.custom_op with register_autograd")
         if node.target is aten.select.int and isinstance(args[2], int):
-            shape = example(args[0]).shape
+            shape = _shape(args[0])
             pieces = self._cotangents.pop(node).selected_from(args[1] % len(shape), args[2] % shape[args[1]])
             self._cotangents.setdefault(args[0], Cotangent()).pieces.extend(pieces)
         elif node.target is operator.getitem:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch_mlir import ir
 
-from bridge.adapters.jax import XlaError, XlaProgram, stablehlo_version
+from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram, stablehlo_version
 from bridge.adapters.mlir import stablehlo
 from bridge.adapters.torch import is_plain, likeness, storage_key
 from bridge.capture.exporting import require_dense_cpu
@@ -87,10 +87,10 @@ def libraries_of(module: ir.Operation) -> list[Library]:
     return list(dict.fromkeys(filter(None, (library_for(op.attributes["call_target_name"].value) for op in calls))))
 
 
-def _from_xla(artifact: bytes, *, saves_memory: bool) -> XlaProgram:
-    entry, start = Entry(artifact, str(saves_memory), os.environ.get("XLA_FLAGS", "")), time.perf_counter()
+def _from_xla(artifact: bytes, settings: Sequence[Setting]) -> XlaProgram:
+    entry, start = Entry(artifact, str(settings), os.environ.get("XLA_FLAGS", "")), time.perf_counter()
     compiled = entry.read()
-    program = XlaProgram(artifact, saves_memory=saves_memory, compiled=compiled)
+    program = XlaProgram(artifact, settings=settings, compiled=compiled)
     if compiled is None and len(artifact) < _LARGEST_CACHED and time.perf_counter() - start > _QUICKEST_CACHED:
         entry.write(program.serialize())
     return program
@@ -105,15 +105,27 @@ def portable_artifact(module: ir.Operation) -> bytes:
     return stablehlo.serialize_portable_artifact_str(stream.getvalue(), version)
 
 
+def _reads_and_updates_in_loop(op: ir.Operation) -> bool:
+    """By default XLA would copy such a tensor whole on each trip, rather than order the read before the write."""
+    if op.name not in ("stablehlo.dynamic_update_slice", "stablehlo.scatter") or len(list(op.operands[0].uses)) < 2:
+        return False
+    outer = op.parent
+    while outer is not None and outer.name != "stablehlo.while":
+        outer = outer.parent
+    return outer is not None
+
+
 def _compile(module: ir.Operation) -> XlaProgram:
     for library in libraries_of(module):
         library.load()
-    if any(map(is_callback, walk(module))):
+    ops = walk(module)
+    if any(map(is_callback, ops)):
         enable_callbacks()
     # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.
-    convolves = any(op.name == "stablehlo.convolution" for op in walk(module))
+    convolves = any(op.name == "stablehlo.convolution" for op in ops)
+    settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * any(map(_reads_and_updates_in_loop, ops))
     try:
-        program = _from_xla(portable_artifact(module), saves_memory=convolves)
+        program = _from_xla(portable_artifact(module), settings)
     except (XlaError, ValueError) as error:
         raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
     if convolves:

@@ -112,6 +112,28 @@ def test_scan():
     assert_same_gradients(scanned, randn(5, 3), randn(3), reference=unrolled)
 
 
+def test_rows_read_and_written_at_the_counter():
+    def program(xs, w):
+        def trip(i, carry):
+            h, ys = carry
+            ys[i] = h + ys[i - 1]
+            picked = xs[i] * xs[i, 1] + xs[:, 1][i] + xs.narrow(0, i, 1)[0] + xs[i.view(1)][0] + xs[-1 - i] * xs.sum()
+            return (h * picked + xs.gather(0, i.expand(1, 3))[0]).sin(), ys
+
+        return bridge.for_loop(len(xs), trip, (w, xs.cos()))
+
+    assert_same_gradients(program, randn(5, 3), randn(3))
+
+
+def test_the_backward_loop_of_a_scan_does_no_work_on_whole_stacks():
+    def program(xs):
+        return scan(lambda h, x: ((h * x).sin(), h + 1), torch.ones(3), xs)[1]
+
+    text = bridge.export(program, (torch.ones(77, 3, requires_grad=True),)).differentiate().backward.mlir()
+    assert "stablehlo.scatter" in text
+    assert not [line for line in text.splitlines() if "stablehlo.add" in line and "77x3" in line]
+
+
 def test_backward_sees_the_forwards_dropout():
     def noisy(x):
         y = bridge.for_loop(2, lambda i, y: F.dropout(y, 0.2) * x, F.dropout(x, 0.1))
