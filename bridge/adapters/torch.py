@@ -26,6 +26,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bridge.adapters.torch_modes import VMAP_MARKS, UnrecordedVmap
+
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
@@ -134,10 +136,10 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def keeping_custom_ops() -> Iterator[None]:
     """Stop FX from deleting a custom op whose results are unused: it may log, draw or consume something.
 
-    Regions stay too, since they may change a tensor in place.
+    Regions stay too, since they may change a tensor in place, and so do the marks around a `vmap`.
     """
     kept = torch.fx.node._side_effectful_functions
-    added = {*custom_ops(), torch.ops.higher_order.cond, torch.ops.higher_order.while_loop} - kept
+    added = {*custom_ops(), torch.ops.higher_order.cond, torch.ops.higher_order.while_loop, *VMAP_MARKS} - kept
     kept.update(added)
     try:
         yield
@@ -188,6 +190,7 @@ def off_the_record() -> Iterator[None]:
     mode = torch._guards.detect_fake_mode()
     with contextlib.ExitStack() as stack:
         stack.enter_context(disable_proxy_modes_tracing())
+        stack.enter_context(UnrecordedVmap())
         if mode is not None and mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         yield
@@ -240,23 +243,6 @@ def operator_database() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return op_db
-
-
-def mode_switch(target: object) -> str | None:
-    """What a node of an exported graph does, if it starts or ends vmap, autocast or a grad mode."""
-    from torch._functorch import predispatch
-    from torch._higher_order_ops.wrap import wrap_with_autocast
-
-    switches = (
-        (predispatch.lazy_load_decompositions, "nothing"),
-        (predispatch._vmap_increment_nesting, "enter vmap"),
-        (predispatch._vmap_decrement_nesting, "exit vmap"),
-        (torch.amp._enter_autocast, "enter autocast"),
-        (torch.amp._exit_autocast, "exit autocast"),
-        (wrap_with_autocast, "with autocast"),
-        (torch._C._set_grad_enabled, "grad"),
-    )
-    return next((name for function, name in switches if target is function), None)
 
 
 def below_autograd() -> contextlib.AbstractContextManager[None]:

@@ -1,23 +1,34 @@
-"""`associative_scan` as one loop. On the CPU, PyTorch's own is unrolled before capture sees it."""
+"""Associative scans as one loop, so that their IR does not grow with their length."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from bridge.adapters.torch import pytree
+from bridge.adapters.torch_scan import replacing_tree_scan, unrolled_tree_scan
 from bridge.capture.control_flow import for_loop
+from bridge.capture.recording import is_capturing
 from bridge.errors import BridgeError
 
 Tree = TypeVar("Tree")
+Stacks = list[Tensor]
+Combine = Callable[..., Any]
+"""Takes the leaves of the earlier rows and then those of the later rows, each stacked along dimension 0."""
+
+_STRAIGHT_LEVELS = 2
+"""Every trip of a loop costs as much as its widest level, so the widest levels of the tree stay outside it."""
 
 
 def associative_scan(combine: Callable[[Tree, Tree], Tree], xs: Tree, dim: int = 0, reverse: bool = False) -> Tree:
     """Along `dim` of a pytree of tensors: `x0`, `combine(x0, x1)`, `combine(combine(x0, x1), x2)` and so on."""
     leaves, spec = pytree.tree_flatten(xs)
-    if not leaves or not all(isinstance(x, torch.Tensor) and -x.ndim <= dim < x.ndim for x in leaves):
+    if not leaves or not all(isinstance(x, Tensor) and -x.ndim <= dim < x.ndim for x in leaves):
         raise BridgeError(f"associative_scan needs tensors that have a dimension {dim}", fix="check xs and dim")
     stacks = [(x.flip(dim) if reverse else x).movedim(dim, 0) for x in leaves]
     length = stacks[0].shape[0]
@@ -26,10 +37,10 @@ def associative_scan(combine: Callable[[Tree, Tree], Tree], xs: Tree, dim: int =
     if isinstance(length, int) and length < 2:
         return pytree.tree_map(torch.clone, xs)
 
-    def row(tensors: list[torch.Tensor], position: torch.Tensor) -> Tree:
+    def row(tensors: Stacks, position: Tensor) -> Tree:
         return pytree.tree_unflatten([x.index_select(0, position).squeeze(0) for x in tensors], spec)
 
-    def step(i: torch.Tensor, carry: tuple[Tree, list[torch.Tensor]]) -> tuple[Tree, list[torch.Tensor]]:
+    def step(i: Tensor, carry: tuple[Tree, Stacks]) -> tuple[Tree, Stacks]:
         position = torch.ones(1, dtype=torch.int64) + i
         total = combine(carry[0], row(stacks, position))
         pairs = zip(carry[1], spec.flatten_up_to(total), strict=False)
@@ -38,3 +49,65 @@ def associative_scan(combine: Callable[[Tree, Tree], Tree], xs: Tree, dim: int =
     _, totals = for_loop(length - 1, step, (row(stacks, torch.zeros(1, dtype=torch.int64)), stacks))
     results = [x.movedim(0, dim) for x in totals]
     return pytree.tree_unflatten([x.flip(dim) if reverse else x for x in results], spec)
+
+
+def _where_rows(is_new: Tensor, new: Stacks, places: Tensor, old: Stacks) -> Stacks:
+    return [
+        torch.where(is_new.view(-1, *[1] * (x.ndim - 1)), fresh.index_select(0, places), x)
+        for fresh, x in zip(new, old, strict=True)
+    ]
+
+
+def _most_pairs(stacks: Stacks) -> Any:
+    """Never 0 or 1, which would change the IR, and never half a dynamic size, which PyTorch would put a guard on."""
+    rows = stacks[0].shape[0]
+    return max(rows // 2, 2) if has_static_value(rows) else rows
+
+
+def _level(combine: Combine, stacks: Stacks, count: Any, first: Any, height: Any) -> Stacks:
+    """Every other `2 ** height`-th row from `first` on takes in the one before it. Only `count` rows are real."""
+    gap, lanes, since_first = 1 << height, _most_pairs(stacks), torch.arange(stacks[0].shape[0]) - first
+    # Spare lanes repeat a real pair, so that they can neither overflow nor fail a check.
+    later = (first + 2 * gap * torch.arange(lanes).clamp(max=(count - 1 - first) >> (height + 1))).clamp(min=0)
+    operands = [x.index_select(0, places) for places in ((later - gap).clamp(min=0), later) for x in stacks]
+    is_new = (since_first >= 0) & (since_first & (2 * gap - 1) == 0)
+    lane = (since_first >> (height + 1)).clamp(0, lanes - 1)
+    return _where_rows(is_new, pytree.tree_leaves(combine(*operands)), lane, stacks)
+
+
+def _looped_levels(combine: Combine, stacks: Stacks, count: Any) -> Stacks:
+    """Up the tree, and down again."""
+    depth = (count >= 1 << torch.arange(1, 63)).sum()
+
+    def trip(i: Any, stacks: Stacks) -> Stacks:
+        i = torch.zeros_like(depth) + i
+        height = torch.minimum(i, 2 * depth - 1 - i)
+        return _level(combine, stacks, count, (torch.where(i < depth, 2, 3) << height) - 1, height)
+
+    return for_loop(2 * max(count.bit_length() - 1, 0) if isinstance(count, int) else 2 * depth, trip, stacks)
+
+
+def _levels(combine: Combine, stacks: Stacks, count: int, straight: int) -> Stacks:
+    if not straight:
+        return _looped_levels(combine, stacks, count)
+    stacks, half = _level(combine, stacks, count, 1, 0), _most_pairs(stacks)
+    rows, odd = torch.arange(stacks[0].shape[0]), (2 * torch.arange(half) + 1).clamp(max=max(count - 1, 0))
+    scanned = _levels(combine, [x.index_select(0, odd) for x in stacks], count // 2, straight - 1)
+    stacks = _where_rows(rows & 1 == 1, scanned, (rows >> 1).clamp(max=half - 1), stacks)
+    return _level(combine, stacks, count, 2, 0)
+
+
+def _tree_scan(combine: Combine, leaves: Sequence[Tensor], dim: int = 0, additional_inputs: Any = ()) -> Stacks:
+    """Combines the very pairs that PyTorch does (Brent and Kung's tree), so that rounding errors are eager's too."""
+    is_traced = torch.compiler.is_dynamo_compiling() or is_capturing()
+    if not is_traced or dim or additional_inputs:
+        return unrolled_tree_scan(combine, leaves, dim, additional_inputs)
+    count = leaves[0].shape[0]
+    if has_static_value(count):
+        return _levels(combine, list(leaves), int(count), _STRAIGHT_LEVELS)
+    return _looped_levels(combine, list(leaves), torch.scalar_tensor(count, dtype=torch.int64))
+
+
+def looping_tree_scans() -> contextlib.AbstractContextManager[None]:
+    """For capture. On the CPU, PyTorch's `associative_scan` is plain Python that unrolls its tree."""
+    return replacing_tree_scan(_tree_scan)

@@ -14,6 +14,8 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from bridge.adapters.torch import FakeTensor, keeping_custom_ops, pytree, storage_key
+from bridge.adapters.torch_modes import accepting_vmap_in_regions
+from bridge.capture.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
 from bridge.capture.dynamic import DynamicSizes, size_rules
 from bridge.capture.environment import Environment
@@ -122,7 +124,13 @@ def capture(
     root = _Root(run, environment)
 
     def export(*, with_gradients: bool) -> torch.export.ExportedProgram:
-        with explaining_failures(), keeping_custom_ops(), torch.inference_mode(False):
+        with (
+            explaining_failures(),
+            keeping_custom_ops(),
+            accepting_vmap_in_regions(),
+            looping_tree_scans(),
+            torch.inference_mode(False),
+        ):
             torch.set_grad_enabled(with_gradients)  # Leaving the inference mode restores it.
             return torch.export.export(root, examples(), dynamic_shapes=dynamic.for_export(), strict=False)
 

@@ -72,6 +72,9 @@ def _explain(error: Exception) -> BridgeError:
     if type(error).__name__ == "DynamicOutputShapeException":
         cause = f"torch.export cannot capture {getattr(error, 'func', error)}, whose result's shape depends on the data"
         return BridgeError(cause, fix="call it outside the program, or wrap it in a torch.library op of fixed shape")
+    if isinstance(error, KeyError) and "TransformType.Vmap" in text:
+        cause = "a loop cannot be captured inside torch.vmap"
+        return BridgeError(cause, fix="put the vmap inside the loop's body")
     if "wrap unbacked SymInt" in text:
         cause = "torch.cond and its kin cannot use a number that .item() gave outside them"
         return BridgeError(cause, fix="call .item() inside the region, or use bridge.cond and bridge.while_loop")

@@ -68,14 +68,16 @@ class _LoopRewriter(Rewriter):
         return call_traced(self, lambda *_: torch.zeros(fake.shape, dtype=fake.dtype), *operands)
 
     def _prefixes(self, combine: fx.Graph, xs: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
-        """Row i + 1 of the carry still holds the input when trip i replaces it."""
+        """The running totals are carried apart from their stacks, or a gradient would keep the stacks of each trip."""
+        count = len(xs)
 
         def step(inner: GraphBuilder, i: fx.Node, carry: list[Any], captured: list[Any]) -> list[Any]:
-            rows = [_row(inner, x, i, offset) for offset in (0, 1) for x in carry]
-            combined = inner.inline(combine, [*rows, *captured])
-            return [_with_row(inner, x, i, row, 1) for x, row in zip(carry, combined, strict=True)]
+            rows = [_row(inner, x, i, 1) for x in captured[:count]]
+            totals = inner.inline(combine, [*carry[:count], *rows, *captured[count:]])
+            return [*totals, *(_with_row(inner, x, i, row, 1) for x, row in zip(carry[count:], totals, strict=True))]
 
-        return self._counted(xs[0], 1, step, list(xs), list(shared))
+        firsts = [call_traced(self, lambda x: x[0].clone(), x) for x in xs]
+        return self._counted(xs[0], 1, step, [*firsts, *xs], [*xs, *shared])[count:]
 
     def _counted(self, rows: fx.Node, skipped: int, step: Step, carry: list[Any], captured: list[Any]) -> list[Any]:
         limit = call_traced(self, lambda x: torch.scalar_tensor(x.shape[0] - skipped, dtype=torch.int64), rows)

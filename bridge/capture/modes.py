@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.adapters.torch import OpOverload, is_custom, mode_switch, pytree
+from bridge.adapters.torch import OpOverload, is_custom, pytree
+from bridge.adapters.torch_modes import mode_switch
 from bridge.capture.graphs import Rewriter, all_nodes, outputs, placeholders, subgraph
 from bridge.capture.tracing import call_traced
 

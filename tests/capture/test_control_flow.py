@@ -88,10 +88,46 @@ def test_scan_with_pytrees_reversed_along_a_later_dimension():
 def test_associative_scans_keep_the_order_of_their_operands():
     xs = torch.randn(6, 2, 2, dtype=torch.float64)
     expected = torch.stack([xs[0], *(torch.linalg.multi_dot(list(xs[:k])) for k in range(2, 7))])
-    unrolled = bridge.compile(lambda xs: associative_scan(lambda a, b: a @ b, xs, 0, combine_mode="generic"))
     looped = bridge.compile(lambda xs: associative_scan_op(lambda a, b: [a @ b], [xs], ())[0])
-    torch.testing.assert_close((unrolled(xs), looped(xs)), (expected, expected))
+    torch.testing.assert_close(looped(xs), expected)
     filecheck(looped.mlir(), "CHECK: scf.for")
+
+
+def tree_shaped(xs):
+    """Not associative, so the result tells which pairs were combined, and in which order."""
+    return associative_scan(lambda a, b: a + a - b, xs, 0, combine_mode="generic")
+
+
+def test_pytorchs_associative_scan_is_a_loop_over_eagers_own_tree():
+    compiled, sizes = bridge.compile(tree_shaped), set()
+    for length in (1, 3, 45, 1024):
+        xs = torch.randint(-99, 99, (length, 2))
+        assert torch.equal(compiled(xs), tree_shaped(xs))
+        sizes.add((compiled.mlir().count("stablehlo.gather"), compiled.mlir().count("scf.for")))
+    assert len(sizes) == 1
+    dynamic = bridge.export(tree_shaped, (xs,), dynamic_shapes=[{0: "n"}]).compile()
+    for length in (1, 2, 23):
+        assert torch.equal(dynamic(xs[:length]), tree_shaped(xs[:length]))
+
+
+def test_pytorchs_associative_scan_inside_torch_cond():
+    xs = torch.randint(1, 99, (19,))
+    compiled = bridge.compile(lambda xs: torch.cond(xs[0] > 0, tree_shaped, lambda xs: -xs, (xs,)))
+    assert torch.equal(compiled(xs), tree_shaped(xs))
+    filecheck(compiled.mlir(), "CHECK: scf.if\nCHECK: scf.for")
+
+
+def test_vmap_inside_regions():
+    def body(x):
+        return torch.vmap(lambda row: row * (row @ W).sin())(x)
+
+    def program(x):
+        return torch.cond(x.sum() > 0, body, torch.cos, (bridge.for_loop(2, lambda i, c: body(c), x),))
+
+    x = torch.rand(4, 3, dtype=torch.float64)
+    torch.testing.assert_close(bridge.compile(program)(x), body(body(body(x))))
+    with pytest.raises(bridge.BridgeError, match="put the vmap inside"):
+        bridge.compile(torch.vmap(lambda row: bridge.for_loop(2, lambda i, c: c * row, row)))(x)
 
 
 def test_our_associative_scan_is_one_loop_for_every_length():

@@ -1,0 +1,57 @@
+"""How torch.export marks the start and the end of `vmap`, autocast and the grad modes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import predispatch
+
+VMAP_MARKS = (predispatch._vmap_increment_nesting, predispatch._vmap_decrement_nesting)
+
+
+def mode_switch(target: object) -> str | None:
+    """What a node of an exported graph does, if it starts or ends vmap, autocast or a grad mode."""
+    from torch._higher_order_ops.wrap import wrap_with_autocast
+
+    switches = (
+        (predispatch.lazy_load_decompositions, "nothing"),
+        (predispatch._vmap_increment_nesting, "enter vmap"),
+        (predispatch._vmap_decrement_nesting, "exit vmap"),
+        (torch.amp._enter_autocast, "enter autocast"),
+        (torch.amp._exit_autocast, "exit autocast"),
+        (wrap_with_autocast, "with autocast"),
+        (torch._C._set_grad_enabled, "grad"),
+    )
+    return next((name for function, name in switches if target is function), None)
+
+
+class UnrecordedVmap(torch.overrides.TorchFunctionMode):
+    """torch.export notes the steps of `vmap` in a function mode, which stays on when its tracing is off."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() or getattr(func, "__module__", "") != predispatch.__name__:
+            return func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def accepting_vmap_in_regions() -> Iterator[None]:
+    """Inside a region, torch.export gives the marks no example value, and then its verifier asks for one."""
+    from torch._export import verifier
+
+    original = verifier._check_val
+
+    def check(node: fx.Node) -> None:
+        if node.target not in VMAP_MARKS:
+            original(node)
+
+    verifier._check_val = check
+    try:
+        yield
+    finally:
+        verifier._check_val = original

@@ -1,0 +1,21 @@
+"""The function that PyTorch's `associative_scan` calls on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# The package's attribute of this name is the function, not the module.
+_module: Any = importlib.import_module("torch._higher_order_ops.associative_scan")
+unrolled_tree_scan: Callable[..., Any] = _module.generic_associative_scan
+
+
+@contextlib.contextmanager
+def replacing_tree_scan(replacement: Callable[..., Any]) -> Iterator[None]:
+    outer, _module.generic_associative_scan = _module.generic_associative_scan, replacement
+    try:
+        yield
+    finally:
+        _module.generic_associative_scan = outer
