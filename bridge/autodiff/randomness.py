@@ -18,6 +18,8 @@ from bridge.ops.registry import declaration_of
 
 GET_STATE = torch.ops.bridge.random_state.default
 SET_STATE = torch.ops.bridge.set_random_state.default
+_WITH_OWN_FORMULA = (torch.ops.aten._standard_gamma.default, torch.ops.aten.poisson.default)
+"""Their formulas read only the result. The gradient of their rejection samplers would be biased."""
 
 
 def _is_seeded(target: Any) -> bool:
@@ -28,7 +30,7 @@ class _Deterministic:
     """For `decompose`: everything stays but a random op with no rule, whose formula would draw again."""
 
     def __contains__(self, target: object) -> bool:
-        return target in rules or not _is_seeded(target)
+        return target in rules or target in _WITH_OWN_FORMULA or not _is_seeded(target)
 
 
 DETERMINISTIC = _Deterministic()

@@ -170,6 +170,16 @@ def _gamma(concentration: torch.Tensor) -> torch.Tensor:
     return draw.clamp(min=torch.finfo(concentration.dtype).tiny).to(concentration.dtype)
 
 
+@decomposition(aten._standard_gamma_grad.default)
+def _gamma_slope(concentration: torch.Tensor, draw: torch.Tensor) -> torch.Tensor:
+    """How a draw moves with the concentration at a fixed quantile. The central difference is good to about 1e-7."""
+    a, z = concentration.double(), draw.double()
+    step = 1e-4 * torch.minimum(a, a.sqrt())
+    near = torch.stack([a - step, a + step])
+    before, after = torch.where(z < a, -torch.igamma(near, z), torch.igammac(near, z))
+    return ((after - before) / (2 * step) * z / (a * z.log() - z - a.lgamma()).exp()).to(concentration.dtype)
+
+
 @_drawing(aten._sample_dirichlet.default)
 def _dirichlet(concentration: torch.Tensor) -> torch.Tensor:
     draws, limits = _gamma(concentration.double()), torch.finfo(concentration.dtype)

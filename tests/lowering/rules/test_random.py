@@ -51,3 +51,13 @@ def test_a_generator_is_refused():
     generator = torch.Generator()
     with pytest.raises(bridge.BridgeError, match="(?i)generator"):
         bridge.compile(lambda x: torch.bernoulli(x, generator=generator))(torch.rand(2))
+
+
+def test_the_gradient_of_a_gamma_draw_holds_its_quantile_fixed():
+    concentration = torch.tensor([0.3, 1.0, 4.0, 90.0], dtype=torch.float64).repeat(8).requires_grad_()
+    draws = bridge.compile(lambda a: torch.distributions.Gamma(a, 1.0).rsample())(concentration)
+    (slopes,) = torch.autograd.grad(draws.sum(), concentration)
+    a = concentration.detach().numpy()
+    quantiles = scipy.stats.gamma.cdf(draws.detach().numpy(), a)
+    expected = (scipy.stats.gamma.ppf(quantiles, a + 1e-5) - scipy.stats.gamma.ppf(quantiles, a - 1e-5)) / 2e-5
+    torch.testing.assert_close(slopes, torch.tensor(expected), rtol=1e-5, atol=0)  # Both are central differences.
