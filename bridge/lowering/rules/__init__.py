@@ -5,6 +5,7 @@ from bridge.lowering.rules import (
     arithmetic,
     attention,
     bessel,
+    byte_images,
     contractions,
     convolution,
     creation,

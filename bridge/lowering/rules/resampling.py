@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from bridge.lowering.rules.byte_images import ANTIALIASED_BYTES
 from bridge.lowering.rules.common import aten, static, wide
 from bridge.lowering.table import decomposition
 
@@ -85,8 +86,6 @@ def antialiased(
     radius: int, kernel: Callable[[Tensor], Tensor], x: Tensor, counts: Ints, align_corners: bool, *scales: Any
 ) -> Any:
     """Resize with a filter that widens as the image shrinks."""
-    if not x.is_floating_point():
-        return NotImplemented  # Eager rounds its weights to fixed point.
     values = x.to(wide(x.dtype))
     sizes = static([*x.shape[2:], *counts], "the image size of an antialiased interpolate")
     for dim, length, count, factor in zip((2, 3), sizes[:2], sizes[2:], (*scales, None, None), strict=False):
@@ -112,8 +111,14 @@ ANTIALIASED = {
     "_upsample_bicubic2d_aa": functools.partial(antialiased, 2, _cubic),
     "_upsample_lanczos2d_aa": functools.partial(antialiased, 3, lambda x: x.sinc() * (x / 3).sinc()),
 }
-for _name, _resize in ANTIALIASED.items():
-    decomposition(getattr(aten, _name).default)(_resize)
+
+
+def _antialiased_by_dtype(name: str, x: Tensor, *rest: Any) -> Tensor:
+    return (ANTIALIASED if x.is_floating_point() else ANTIALIASED_BYTES)[name](x, *rest)
+
+
+for _name in ANTIALIASED:
+    decomposition(getattr(aten, _name).default)(functools.partial(_antialiased_by_dtype, _name))
 
 
 def _source_coordinate(x: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:

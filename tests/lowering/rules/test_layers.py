@@ -96,3 +96,12 @@ def test_gradients_whose_formulas_depend_on_layout_or_on_data(program):
     leaves = [torch.randn(rows, 3, dtype=torch.float64, requires_grad=True) for rows in (3, 2)]
     results = program(*leaves), bridge.compile(program)(*leaves)
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), leaves) for y in results))
+
+
+def test_byte_images_are_resized_to_the_bit():
+    def program(image):
+        modes = [(mode, smooth) for mode in ("bilinear", "bicubic") for smooth in (False, True)]
+        resized = [F.interpolate(image, (5, 17), mode=mode, antialias=smooth) for mode, smooth in modes]
+        return resized, F.interpolate(image, scale_factor=1.7, mode="bilinear", align_corners=True)
+
+    assert_matches_eager(program, torch.randint(256, (1, 3, 12, 9), dtype=torch.uint8))
