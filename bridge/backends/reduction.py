@@ -254,7 +254,7 @@ for _name in ("and", "or", "xor"):
 for _name in ("add", "sub", "mul", "div", "fmod", "remainder", "eq", "ne", "lt", "le", "gt", "ge"):
     _enter(_ops(f"{_name}.Scalar"), _respelled(getattr(aten, _name).Tensor))
 for _name in ("bitwise_left_shift", "bitwise_right_shift"):
-    _enter(_ops(f"{_name}.Tensor_Scalar {_name}.Scalar_Tensor"), _respelled(getattr(aten, _name).Tensor))
+    _enter(_ops(f"{_name}.Tensor_Scalar"), _respelled(getattr(aten, _name).Tensor))
 
 
 def is_respelled(op: OpOverload) -> bool:

@@ -21,10 +21,18 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tenso
     return *results, x.new_empty(0, dtype=torch.uint8)
 
 
-_SPELLINGS: dict[Any, Callable[..., Any]] = {
-    aten._batch_norm_with_update.default: _batch_norm,
+def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Tensor:
+    first, *others = torch.meshgrid([torch.arange(size) for size in x.shape], indexing="ij")
+    first = first % (x.shape[1] + 1) if wrap else first
+    return x.masked_fill_(torch.stack([first == other for other in others]).all(0), value)
+
+
+_IN_PLACE: dict[Any, Callable[..., Tensor]] = {
     prims.copy_to.default: lambda old, new: old.copy_(new),
+    aten.fill_diagonal_.default: _fill_diagonal,
+    aten.polygamma_.default: lambda x, order: x.copy_(x.polygamma(order)),
 }
+_SPELLINGS: dict[Any, Callable[..., Any]] = {aten._batch_norm_with_update.default: _batch_norm, **_IN_PLACE}
 _FOR_ONE_TENSOR: dict[str, Callable[..., Tensor]] = {
     "add": lambda a, b, alpha=1: torch.add(a, b, alpha=alpha),
     "sub": lambda a, b, alpha=1: torch.sub(a, b, alpha=alpha),
@@ -74,7 +82,7 @@ class _Speller(Rewriter):
             return super().rewrite(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         results = call_traced(self, _SPELLINGS.get(op) or _for_each(op), *args, **kwargs)
-        if op is prims.copy_to.default:
+        if op in _IN_PLACE:
             return args[0]
         # Later views are known by the memory that they share with the captured results.
         for result, fake in zip(results or (), example(node) or (), strict=True):

@@ -162,18 +162,12 @@ for _name, _targets in {
     "and": (aten.bitwise_and.Tensor, aten.bitwise_and.Scalar, aten.logical_and.default),
     "or": (aten.bitwise_or.Tensor, aten.bitwise_or.Scalar, aten.logical_or.default),
     "xor": (aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar, aten.logical_xor.default),
-    "shift_left": (
-        aten.bitwise_left_shift.Tensor,
-        aten.bitwise_left_shift.Tensor_Scalar,
-        aten.bitwise_left_shift.Scalar_Tensor,
-    ),
+    "shift_left": (aten.bitwise_left_shift.Tensor, aten.bitwise_left_shift.Tensor_Scalar),
 }.items():
     _arithmetic(*_targets)(functools.partial(hlo.combine, _name))
 
 
-@_arithmetic(
-    aten.bitwise_right_shift.Tensor, aten.bitwise_right_shift.Tensor_Scalar, aten.bitwise_right_shift.Scalar_Tensor
-)
+@_arithmetic(aten.bitwise_right_shift.Tensor, aten.bitwise_right_shift.Tensor_Scalar)
 def _shift_right(a: Tensor, b: Tensor) -> Tensor:
     return hlo.binary("shift_right_arithmetic" if a.dtype.is_signed else "shift_right_logical", a, b)
 

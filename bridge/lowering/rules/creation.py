@@ -9,7 +9,7 @@ import torch
 from bridge import hlo
 from bridge.hlo import Operand, Spec, Tensor
 from bridge.lowering.rules.common import aten, is_integral, prims, spread
-from bridge.lowering.table import rule
+from bridge.lowering.table import decomposition, rule
 
 
 @rule(aten.full.default, aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
@@ -50,3 +50,9 @@ def _arange(out: Spec, start: Operand, end: Operand, step: Operand, **_: Any) ->
 @rule(prims.iota.default)
 def _iota(out: Spec, length: Any, *, start: Operand, step: Operand, **_: Any) -> Tensor:
     return _progression(out, start, step)
+
+
+@decomposition(aten.range.step, aten.range.default)
+def _closed_range(start: float, end: float, step: float = 1, *, dtype: Any = None, **_: Any) -> torch.Tensor:
+    counts = torch.arange(int((end - start) / step) + 1, dtype=torch.float64)
+    return (start + counts * step).to(dtype or torch.get_default_dtype())

@@ -22,6 +22,19 @@ decomposition(aten._is_all_true.default)(torch.all)
 decomposition(aten._is_any_true.default)(torch.any)
 
 
+def _with_number_as_tensor(function: Any, a: Any, b: Any) -> Tensor:
+    dtype = torch.result_type(a, b)
+    return function(*(x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype) for x in (a, b)))
+
+
+for _name in ("and", "or", "xor", "left_shift", "right_shift"):
+    _packet = getattr(aten, f"bitwise_{_name}")
+    decomposition(_packet.Scalar_Tensor)(functools.partial(_with_number_as_tensor, _packet.Tensor))
+decomposition(aten.special_zeta.self_scalar, aten.special_zeta.other_scalar)(
+    functools.partial(_with_number_as_tensor, aten.special_zeta.default)
+)
+
+
 @decomposition(aten.signbit.default)
 def _sign_bit(x: Tensor) -> Tensor:
     return (x.view(_INTEGER_OF_WIDTH[x.itemsize]) if x.is_floating_point() else x) < 0

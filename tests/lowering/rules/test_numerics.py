@@ -86,3 +86,12 @@ def test_ldl_chooses_lapacks_pivots_for_indefinite_matrices():
     a, b = torch.randn(2, 8, 6, 6, dtype=torch.complex128)
     assert (program(a + a.mH, b)[1] < 0).any()
     assert_matches_eager(program, a + a.mH, b)
+
+
+@pytest.mark.filterwarnings("ignore:torch.range")
+def test_rare_overloads():
+    def program(x, k):
+        numbers = torch.bitwise_xor(5, k), torch.bitwise_left_shift(3, k), torch.special.zeta(2.5, x), torch.range(1, 4)
+        return numbers, x.clone().fill_diagonal_(7, wrap=True), x.polygamma_(1)
+
+    assert_matches_eager(program, torch.rand(7, 2) + 1, torch.arange(4, dtype=torch.uint8))
