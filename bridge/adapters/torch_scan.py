@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,3 +21,9 @@ def replacing_tree_scan(replacement: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         _module.generic_associative_scan = outer
+
+
+def combining_rows(combine: Any) -> Callable[..., Any]:
+    """What `associative_scan` hands to its tree scan, without the `vmap` around the user's function."""
+    vmapped = combine.keywords["combine_fn"]
+    return functools.partial(combine, combine_fn=inspect.getclosurevars(vmapped).nonlocals["func"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from bridge.adapters.torch import pytree
-from bridge.adapters.torch_scan import replacing_tree_scan, unrolled_tree_scan
+from bridge.adapters.torch import is_transforming, pytree
+from bridge.adapters.torch_scan import combining_rows, replacing_tree_scan, unrolled_tree_scan
 from bridge.capture.control_flow import for_loop
 from bridge.capture.recording import is_capturing
+from bridge.capture.regions import rehearse
 from bridge.errors import BridgeError
 
 Tree = TypeVar("Tree")
@@ -97,11 +99,29 @@ def _levels(combine: Combine, stacks: Stacks, count: int, straight: int) -> Stac
     return _level(combine, stacks, count, 2, 0)
 
 
+def _pair_by_pair(combine: Combine, *operands: Tensor) -> Stacks:
+    def step(i: Tensor, results: Stacks) -> Stacks:
+        rows = pytree.tree_leaves(combine(*(x.index_select(0, i.view(1)).squeeze(0) for x in operands)))
+        return [x.index_put((i.view(1),), row) for x, row in zip(results, rows, strict=True)]
+
+    return for_loop(operands[0].shape[0], step, list(operands[: len(operands) // 2]))
+
+
+def _capturable(combine: Combine, leaves: Sequence[Tensor]) -> Combine:
+    """PyTorch applies the user's function through `vmap`, inside which no branch or loop can be captured."""
+    try:
+        rehearse(lambda: combine(*leaves, *leaves))
+    except Exception:  # If the function itself is at fault, it raises again.
+        return functools.partial(_pair_by_pair, combining_rows(combine))
+    return combine
+
+
 def _tree_scan(combine: Combine, leaves: Sequence[Tensor], dim: int = 0, additional_inputs: Any = ()) -> Stacks:
     """Combines the very pairs that PyTorch does (Brent and Kung's tree), so that rounding errors are eager's too."""
     is_traced = torch.compiler.is_dynamo_compiling() or is_capturing()
-    if not is_traced or dim or additional_inputs:
+    if not is_traced or dim or additional_inputs or is_transforming():
         return unrolled_tree_scan(combine, leaves, dim, additional_inputs)
+    combine = _capturable(combine, leaves) if is_capturing() else combine
     count = leaves[0].shape[0]
     if has_static_value(count):
         return _levels(combine, list(leaves), int(count), _STRAIGHT_LEVELS)

@@ -117,6 +117,15 @@ def test_pytorchs_associative_scan_inside_torch_cond():
     filecheck(compiled.mlir(), "CHECK: scf.if\nCHECK: scf.for")
 
 
+def test_torch_cond_inside_pytorchs_associative_scan():
+    def larger(a, b):
+        return torch.cond(a.sum() > b.sum(), lambda: a.clone(), lambda: b.clone(), ())
+
+    xs = torch.randn(11, 1)
+    compiled = bridge.compile(lambda xs: associative_scan(larger, xs, 0, combine_mode="generic"))
+    assert torch.equal(compiled(xs), xs.cummax(0).values)
+
+
 def test_vmap_inside_regions():
     def body(x):
         return torch.vmap(lambda row: row * (row @ W).sin())(x)
