@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import dataclasses
 import fnmatch
 import json
 import multiprocessing
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -39,6 +41,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--log", type=Path, help="append each outcome to this file, and skip those that it holds")
     parser.add_argument("--retry", action="store_true", help="run the log's entries again unless they matched")
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 8), help="each needs about 2 GiB")
     parser.add_argument("--docs", type=Path, help="write the coverage tables into this page")
     return parser.parse_args()
 
@@ -48,20 +51,31 @@ def _work(job: Job) -> Outcome:
     return judge(*job)
 
 
-def isolated(jobs: Sequence[Job]) -> Iterator[Outcome]:
-    """Run the jobs in a worker process, and start another after a crash."""
-    done = 0
-    while done < len(jobs):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
-            for job in jobs[done : done + _ENTRIES_PER_WORKER]:
-                done += 1
-                try:
-                    yield worker.submit(_work, job).result()
-                except BrokenProcessPool:
-                    yield Outcome(*job, "crash", "the process died, or ran out of time")
-                    break
-                except Exception as error:
-                    yield Outcome(*job, "error", f"the comparison raised {error!r}")
+def _new_worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+
+
+def isolated(jobs: Sequence[Job], workers: int = 1) -> Iterator[Outcome]:
+    """Run the jobs in worker processes, one job at a time in each, so that a crash has one culprit."""
+    waiting, idle = collections.deque(jobs), [(_new_worker(), 0) for _ in range(workers)]
+    running: dict[Future[Outcome], tuple[Job, ProcessPoolExecutor, int]] = {}
+    while waiting or running:
+        while waiting and idle:
+            job, (worker, done) = waiting.popleft(), idle.pop()
+            running[worker.submit(_work, job)] = job, worker, done + 1
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            (job, worker, done), error = running.pop(future), future.exception()
+            has_died = isinstance(error, BrokenProcessPool)
+            if has_died or done == _ENTRIES_PER_WORKER:
+                worker.shutdown()
+                worker, done = _new_worker(), 0
+            idle.append((worker, done))
+            if has_died:
+                yield Outcome(*job, "crash", "the process died, or ran out of time")
+            else:
+                yield Outcome(*job, "error", f"the comparison raised {error!r}") if error else future.result()
+    for worker, _ in idle:
+        worker.shutdown()
 
 
 def _logged(log: Path | None) -> dict[Job, Outcome]:
@@ -85,7 +99,7 @@ def main() -> int:
     if arguments.retry:
         known = {key: outcome for key, outcome in known.items() if outcome.verdict in ("match", "unexportable")}
     pending = [job for job in jobs if job not in known]
-    for number, outcome in enumerate(isolated(pending), 1):
+    for number, outcome in enumerate(isolated(pending, max(arguments.workers, 1)), 1):
         known[outcome.job] = outcome
         print(
             f"[{number}/{len(pending)}] {outcome.verdict} {outcome.dtype} {outcome.name} {outcome.detail}", flush=True

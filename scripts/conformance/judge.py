@@ -108,7 +108,12 @@ def _of_values(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Find
     def verdict(sample: Sample, ours: Any, theirs: Any, is_random: bool) -> tuple[str, str]:
         return compare(sample, dtype, ours, theirs, is_random=is_random)
 
-    return _findings(samples_of(name, dtype, most), lambda sample: sample.run(sample.tensors()), _results, verdict)
+    def eager(sample: Sample) -> list[Any]:
+        if name == "matrix_exp" and dtype.itemsize == 2:  # Eager's is garbage: -1.3e30 for half the identity.
+            return [y.to(dtype) for y in sample.run([x.float() for x in sample.tensors()])]
+        return sample.run(sample.tensors())
+
+    return _findings(samples_of(name, dtype, most), eager, _results, verdict)
 
 
 def _gradients(samples: Sequence[Sample], run: Callable[..., Any]) -> list[list[torch.Tensor]]:
