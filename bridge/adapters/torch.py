@@ -45,6 +45,7 @@ empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strid
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_true = torch._check
 python_assert = torch._assert
+all_true = torch._is_all_true
 
 _TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "export"})
 
@@ -224,6 +225,12 @@ def module_state(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 def module_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
+
+
+def recomputed_attributes(module: torch.nn.Module) -> list[str]:
+    """What the hooks of `weight_norm`, `spectral_norm` and pruning assign anew before each call."""
+    hooks = (hook for hook in module._forward_pre_hooks.values() if type(hook).__module__.startswith("torch.nn.utils."))
+    return [getattr(hook, "name", None) or hook._tensor_name for hook in hooks]  # type: ignore[attr-defined]
 
 
 def share_module_state(source: torch.nn.Module, twin: torch.nn.Module) -> None:

@@ -11,6 +11,8 @@ from torch import fx
 from torch._functorch import predispatch
 
 VMAP_MARKS = (predispatch._vmap_increment_nesting, predispatch._vmap_decrement_nesting)
+DIFFERENTIATING_MARKS = (predispatch._unwrap_for_grad, predispatch._jvp_increment_nesting)
+"""What `torch.func.grad`, `jvp` and their kin call."""
 
 
 def mode_switch(target: object) -> str | None:

@@ -21,7 +21,7 @@ from bridge.api.program import MOST_PROGRAMS, DynamicProgram, Program
 from bridge.api.sources import export, of_users_program, require_callable
 from bridge.backends.placement import capturing_on_host, for_capture
 from bridge.capture.convention import Template, signature_of
-from bridge.capture.dynamic import DynamicSizes
+from bridge.capture.dynamic import DynamicSizes, takes_dynamic_numbers
 from bridge.capture.environment import Environment
 from bridge.capture.exporting import capture, require_dense_cpu
 from bridge.capture.recording import is_capturing
@@ -264,6 +264,8 @@ def compile(f: Any = None, *, target: Any = "cpu", **options: Any) -> Any:
     if f is None:
         return functools.partial(compile, target=target, **options)
     if isinstance(f, torch.export.ExportedProgram):
-        return export(f, **options).compile(target)
+        if not takes_dynamic_numbers(f):
+            return export(f, **options).compile(target)
+        f = f.module()
     require_callable(f)
     return (CompiledModule if isinstance(f, torch.nn.Module) else CompiledFunction)(f, target, chosen)

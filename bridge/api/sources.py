@@ -14,6 +14,7 @@ from bridge.api.exported import Exported
 from bridge.api.options import Options
 from bridge.backends.placement import capturing_on_host
 from bridge.capture.convention import Convention, Template
+from bridge.capture.dynamic import dynamic_shapes_of, takes_dynamic_numbers
 from bridge.capture.environment import Environment
 from bridge.capture.exporting import Captured, adopt_exported, capture
 from bridge.capture.outlining import unmatched
@@ -53,7 +54,10 @@ def export(
         if isinstance(f, torch.export.ExportedProgram):
             if chosen.dynamic_shapes is not None:
                 raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
-            return of_users_program(adopt_exported(f), chosen)
+            if not takes_dynamic_numbers(f):
+                return of_users_program(adopt_exported(f), chosen)
+            args, kwargs = (args, kwargs or {}) if args or kwargs else f.example_inputs or ((), {})
+            return export(f.module(), args, kwargs, **options | {"dynamic_shapes": dynamic_shapes_of(f, args, kwargs)})
         require_callable(f)
         environment = Environment(f)
         with capturing_on_host(environment.tensors.values(), (args, kwargs)):

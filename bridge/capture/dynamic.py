@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch import fx
 from torch.export import Dim, ShapesCollection
+from torch.export.graph_signature import InputKind
 
 from bridge.adapters.torch import assert_true, exported_guards, python_text, pytree
 from bridge.capture.convention import named_arguments
@@ -144,6 +145,25 @@ class DynamicSizes:
         self.questions = SizeQuestions()
         with self.questions.noted():
             yield
+
+
+def _user_inputs(exported: torch.export.ExportedProgram) -> list[Any]:
+    pairs = zip(placeholders(exported.graph), exported.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def takes_dynamic_numbers(exported: torch.export.ExportedProgram) -> bool:
+    """Here, a number among the arguments is a constant, so such a program is captured again for each value."""
+    return any(isinstance(fake, torch.SymInt) for fake in _user_inputs(exported))
+
+
+def dynamic_shapes_of(exported: torch.export.ExportedProgram, args: Any, kwargs: Any) -> ShapesCollection:
+    """Keeps the sizes dynamic that were, unless the numbers among the arguments settle them."""
+    shapes = ShapesCollection()
+    for given, fake in zip(pytree.tree_leaves((args, kwargs)), _user_inputs(exported), strict=False):
+        if isinstance(given, torch.Tensor) and isinstance(fake, torch.Tensor):
+            shapes[given] = {dim: Dim.AUTO for dim, size in enumerate(fake.shape) if isinstance(size, torch.SymInt)}
+    return shapes
 
 
 def _squeezed_sizes(graph: fx.Graph) -> Iterator[Any]:

@@ -20,7 +20,7 @@ from bridge.capture.convention import Convention, Template, named_leaves, openin
 from bridge.capture.dynamic import DynamicSizes, size_rules
 from bridge.capture.environment import Environment
 from bridge.capture.failures import InferenceOnlyError, explaining_failures
-from bridge.capture.functionalize import functionalize, has_mutation
+from bridge.capture.functionalize import functionalize, has_mutation, reshaped_input_error
 from bridge.capture.graphs import GraphBuilder, all_nodes, drop_unused_operands, from_module, placeholders
 from bridge.capture.layouts import required_layouts
 from bridge.capture.loops import with_counted_loops
@@ -112,6 +112,8 @@ def capture(
         attributes = Attributes(environment.modules)
         with dynamic.watching(inputs), attributes.watched(), cumulative_averages(environment.modules):
             returned = program(*positional, **keywords)
+        if any(seen.ndim != given.ndim for seen, given in zip(inputs, tensors, strict=True)):
+            raise reshaped_input_error()  # torch.export would fail on it first, and obscurely.
         flat, template = Template.split(opening_objects(returned), (torch.Tensor, *SYMBOLIC))
         template.require_plain("a result")
         results.append(template)

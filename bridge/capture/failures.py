@@ -72,15 +72,15 @@ def _explain(error: Exception) -> BridgeError:
     if type(error).__name__ == "DynamicOutputShapeException":
         cause = f"torch.export cannot capture {getattr(error, 'func', error)}, whose result's shape depends on the data"
         return BridgeError(cause, fix="call it outside the program, or wrap it in a torch.library op of fixed shape")
-    if isinstance(error, KeyError) and "TransformType.Vmap" in text:
-        cause = "a loop cannot be captured inside torch.vmap"
-        return BridgeError(cause, fix="put the vmap inside the loop's body")
+    if "TransformType.Vmap" in text or "Unsupported functorch tracing attempt" in text:
+        cause = "a branch or a loop cannot be captured inside torch.vmap"
+        return BridgeError(cause, fix="put the vmap inside the region, or use torch.where for a branch")
     if "wrap unbacked SymInt" in text:
         cause = "torch.cond and its kin cannot use a number that .item() gave outside them"
         return BridgeError(cause, fix="call .item() inside the region, or use bridge.cond and bridge.while_loop")
     if "found a fake tensor in the exported program" in text:
-        cause = "a tensor escapes the trace: through .data, out of a branch or a loop, or between nested vmaps"
-        return BridgeError(cause, fix="use .detach() for .data, and return what a region computes")
+        cause = "a tensor escapes the trace: out of a branch or a loop, or past the torch ops that it can see"
+        return BridgeError(cause, fix="return what a region computes, and use tensors only through torch ops")
     if outside := re.search(r"(\d+) not in range \[(\d+), (\w+)\]", text):
         cause = f"an input has size {outside[1]}, outside its range in dynamic_shapes, {outside[2]} to {outside[3]}"
         return BridgeError(cause.replace("int_oo", "any"), fix="pass a size in that range, or widen the Dim")

@@ -52,6 +52,11 @@ class WithoutMutation:
         return [self.op(*positional, **keywords), [arguments[name] for name in written]]
 
 
+def reshaped_input_error() -> BridgeError:
+    cause = "the shape or the strides of an input or a weight are changed in place, which its owner would not see"
+    return BridgeError(cause, fix="use a new view, such as x.t() for x.t_(), or x.unsqueeze(0) for x.unsqueeze_(0)")
+
+
 def _mutates(node: fx.Node) -> bool:
     op = node.target
     return isinstance(op, OpOverload) and (schema(op).is_mutable or running_statistics.updates_statistics(node))
@@ -268,6 +273,9 @@ class _Functionalizer(Rewriter):
         if torch.Tag.inplace_view in op.tags or op is torch.ops.prims.resize.default:
             if twin is aten.resize.default and guard_or_false(example(target).numel() == 0):
                 return self._call(twin, *fx.map_arg((node.args, node.kwargs), self.read))  # It gets new memory.
+            same = self.views[target].parent if target in self.views and self.views[target].call is None else target
+            if same.op == "placeholder" and op is not aten.detach_.default:
+                raise reshaped_input_error().at(node.meta["line"])
             self._note_view(node, _View(target, node, twin))
             return self._replay(node)
         kept = [arguments[argument.name] for argument in schema(op).arguments if not argument.is_out]

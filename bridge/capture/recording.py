@@ -17,11 +17,11 @@ from bridge.adapters.torch import (
     as_overload,
     has_fake_kernel,
     is_custom,
-    python_assert,
     pytree,
     running_autograd_function,
 )
 from bridge.capture.repeats import Repeating
+from bridge.capture.respelling import Respelling
 from bridge.errors import BridgeError, user_line
 
 _state = threading.local()
@@ -118,18 +118,6 @@ class _StandingIn(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Asserting(TorchFunctionMode):
-    """PyTorch's traceable assert would read its tensor while capturing."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if func is python_assert and not torch.compiler.is_dynamo_compiling():
-            message = str(args[1]).replace("{}", "{ }")
-            return torch.ops.bridge.check(args[0].reshape(()).bool(), None, message, "AssertionError")
-        return func(*args, **(kwargs or {}))
-
-
 class _Locating(TorchFunctionMode):
     """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly."""
 
@@ -182,7 +170,7 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
             Repeating(),
             _RunTimeIndexing(),
             _ScanningConstants(),
-            _Asserting(),
+            Respelling(),
             swapping,
             _Locating(),
         ):

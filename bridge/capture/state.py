@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bridge.adapters.torch import module_state
+from bridge.adapters.torch import module_state, recomputed_attributes
 from bridge.errors import BridgeError
 from bridge.ir.dtypes import describe
 
@@ -31,7 +31,8 @@ class Attributes:
                 old = before.get(key)
                 is_counted = type(old) in (int, float) and type(new) in (int, float) and old != new
                 if is_counted or (isinstance(new, torch.Tensor) and new is not old):
-                    undone.append((f"{type(module).__name__}.{key}", old, new))
+                    if key not in recomputed_attributes(module):
+                        undone.append((f"{type(module).__name__}.{key}", old, new))
                     scope.update({key: old}) if key in before else scope.pop(key)
         return undone
 
