@@ -10,7 +10,9 @@ import bridge
 from tests.helpers import assert_matches_eager, blamed_code
 
 
-def test_distributions_validate_at_run_time_and_inside_regions():
+def test_distributions_validate_at_run_time_and_inside_regions(monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # Dynamo's first use turns it off.
+
     def likelihood(x, scale):
         return distributions.Normal(x.data.mean(), scale).log_prob(x) + distributions.Exponential(scale).log_prob(x)
 
