@@ -92,6 +92,18 @@ def test_ldl_chooses_lapacks_pivots_for_indefinite_matrices():
 def test_rare_overloads():
     def program(x, k):
         numbers = torch.bitwise_xor(5, k), torch.bitwise_left_shift(3, k), torch.special.zeta(2.5, x), torch.range(1, 4)
-        return numbers, x.clone().fill_diagonal_(7, wrap=True), x.polygamma_(1)
+        cut = torch.range(-2.5, 5, 1.5, dtype=torch.int32)
+        return numbers, cut, x.clone().fill_diagonal_(7, wrap=True), x.polygamma_(1)
 
     assert_matches_eager(program, torch.rand(7, 2) + 1, torch.arange(4, dtype=torch.uint8))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="eager rounds twice without FMA")
+def test_evenly_spaced_values_become_eagers_indices():
+    def program(end):
+        calls = [(4.3, -3, 50), (0, end, 28), (-14, 190, 37), (0, 10**9 + 7, 11), (-0.7, 2, 1), (3, 4, 0)]
+        dtypes = torch.int64, torch.float32, torch.float64
+        powers = [torch.logspace(0.7, end, steps, dtype=torch.int64) for steps in (1, 10)]
+        return powers, [torch.linspace(*call, dtype=dtype) for call in calls for dtype in dtypes]
+
+    assert_matches_eager(program, torch.tensor(9.5), rtol=0, atol=0)
