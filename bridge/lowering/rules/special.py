@@ -91,10 +91,20 @@ def _hurwitz_zeta(out: Spec, x: Any, q: Any) -> Tensor:
     return hlo.convert(_zeta(*(spread(spread(v, out), out, torch.float64) for v in (x, q))), out.dtype)
 
 
+def _trigamma(x: torch.Tensor) -> torch.Tensor:
+    """Eager reflects with an angle in the result's precision, so its poles below zero are finite."""
+    angle, exact = x.to(wide(floating(x))) * math.pi, x.double()
+    is_reflected = exact < 0.5
+    series = torch.special.zeta(torch.full_like(exact, 2), torch.where(is_reflected, 1 - exact, exact))
+    return torch.where(is_reflected, (math.pi / angle.double().sin()) ** 2 - series, series).to(floating(x))
+
+
 @decomposition(aten.polygamma.default)
 def _polygamma(n: int, x: torch.Tensor) -> torch.Tensor:
     if n == 0:
         return x.digamma()
+    if n == 1:
+        return _trigamma(x)
     exact = x.double()
     return (torch.special.zeta(torch.full_like(exact, n + 1), exact) * (-1) ** (n + 1) * math.gamma(n + 1)).to(
         floating(x)

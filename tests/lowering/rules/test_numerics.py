@@ -107,3 +107,8 @@ def test_evenly_spaced_values_become_eagers_indices():
         return powers, [torch.linspace(*call, dtype=dtype) for call in calls for dtype in dtypes]
 
     assert_matches_eager(program, torch.tensor(9.5), rtol=0, atol=0)
+
+
+def test_trigamma_at_and_between_its_poles():
+    whole = torch.arange(-5, 3)
+    assert_matches_eager(lambda *xs: [x.polygamma(1) for x in xs], whole, whole / 3, whole.double() / 3)
