@@ -31,7 +31,8 @@ models: .venv/installed
 	$(BIN)/python scripts/models.py
 
 # DTYPE:N runs at most N samples of each entry; DTYPE alone runs them all.
-DTYPES ?= float32:16 float64:2 int64:4 bool:3 complex64:4 float64.grad:3
+DTYPES ?= float32 float64 int64 bool complex64 float16:2 bfloat16:2 uint8:2 int8:2 int32:2 complex128:2 \
+	float64.grad:3 complex128.grad:2
 
 .PHONY: conformance
 conformance: .venv/installed

@@ -21,6 +21,14 @@ VERDICTS = ("crash", "wrong", "error", "refused", "inexact", "match", "unexporta
 """From worst to best. An entry has the worst verdict of its samples. `error` is an exception that is no BridgeError;
 `unexportable` means that eager or torch.export itself fails, so that there is nothing to compare."""
 _SAMPLES_PER_PROGRAM = 12
+_COARSE_IN_16_BITS = {
+    "matrix_exp",
+    "grid_sampler_2d",
+    "grid_sampler_3d",
+    "nn.functional.grid_sample",
+    "nn.functional.soft_margin_loss",
+}
+"""Eager rounds each step of these to 16 bits, and overflows or picks other pixels. Its float32 is the reference."""
 Finding = tuple[Sample, str, str, bool]
 """A sample, its verdict, the details, and whether it draws random numbers."""
 
@@ -109,7 +117,7 @@ def _of_values(name: str, dtype: torch.dtype, most: int | None) -> Iterator[Find
         return compare(sample, dtype, ours, theirs, is_random=is_random)
 
     def eager(sample: Sample) -> list[Any]:
-        if name == "matrix_exp" and dtype.itemsize == 2:  # Eager's is garbage: -1.3e30 for half the identity.
+        if name in _COARSE_IN_16_BITS and dtype in (torch.float16, torch.bfloat16):
             return [y.to(dtype) for y in sample.run([x.float() for x in sample.tensors()])]
         return sample.run(sample.tensors())
 
