@@ -35,6 +35,7 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
 STAND_INS: dict[OpOverload, Callable[..., Any]] = {
     # Only the in-place twin has a formula.
     aten.copy.default: lambda old, new, *_: old.clone().copy_(new),
+    aten.zero.default: lambda x: x.clone().zero_(),
     # These formulas make tensors whose shapes depend on the data.
     aten.index_put.default: _index_put,
     aten.index_fill.int_Tensor: _index_fill,

@@ -48,6 +48,7 @@ def picked_elements(x, w):
         lambda x, w: (F.softplus(x * 500), (x * 0).norm(), F.relu(x * 0), x.clamp(max=w), (x @ w).logsumexp(0)),
         lambda x, w: (x.max(1), x.split([1, 2])[1] * w[:2], torch.cat([x, w, x]).cumsum(0), x[torch.tensor([0, 0, 2])]),
         lambda x, w: (torch.complex(x, w).conj().exp() * x).abs(),
+        lambda x, w: (torch.complex(x, w).zero_() + x * w).abs(),
         lambda x, w: F.scaled_dot_product_attention(x[None, None], w[None, None], x[None, None], is_causal=True),
         lambda x, w: F.max_pool2d(F.conv2d(x[None, None], w[None, None], padding=2), 2),
     ],
