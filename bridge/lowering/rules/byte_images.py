@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bridge.lowering.rules.common import aten, static
+from bridge.lowering.rules.common import aten, resized_dimensions
 from bridge.lowering.table import decomposition
 
 Filter = Callable[[np.ndarray], np.ndarray]
@@ -58,11 +58,8 @@ def _resized(
 ) -> Any:
     if x.dtype is not torch.uint8:
         return NotImplemented
-    sizes = static([*x.shape[2:], *counts], "the image size of a uint8 interpolate")
-    for dim, length, count, factor in [*zip((2, 3), sizes[:2], sizes[2:], (*factors, None, None), strict=False)][::-1]:
-        if length == count:
-            continue
-        scale = (length - 1) / max(count - 1, 1) * (count > 1) if corners else 1 / factor if factor else length / count
+    what = "the image size of a uint8 interpolate"
+    for dim, length, count, scale in reversed(resized_dimensions(x, counts, corners, factors, what)):
         if is_antialiased:
             x = _filtered(x, dim, *_antialiased_weights(radius, kernel, length, count, scale))
         else:

@@ -80,6 +80,27 @@ def floating(x: Any, other: Any = None) -> torch.dtype:
     return torch.get_default_dtype() if is_integral(dtype) else dtype
 
 
+def as_tensor(x: Any, dtype: torch.dtype) -> torch.Tensor:
+    """In a decomposition: an operand that may be a number."""
+    return x.to(dtype) if isinstance(x, torch.Tensor) else torch.scalar_tensor(x, dtype=dtype)
+
+
+def resized_dimensions(
+    x: torch.Tensor, counts: Sequence[int], align_corners: bool, factors: Sequence[Any], what: str
+) -> list[tuple[int, int, int, float]]:
+    """Each dimension of an image that changes, with its old length, its new one, and the old pixels per new one."""
+    sizes, changed = static([*x.shape[2:], *counts], what), []
+    for dim, length, count, factor in zip((2, 3), sizes[:2], sizes[2:], (*factors, None, None), strict=False):
+        if length == count:
+            continue
+        if align_corners:
+            scale = (length - 1) / (count - 1) if count > 1 else 0
+        else:
+            scale = 1 / factor if factor else length / count
+        changed.append((dim, length, count, scale))
+    return changed
+
+
 def require(holds: torch.Tensor, message: str) -> None:
     """In a decomposition: make the call raise unless every element is true."""
     aten._assert_async.msg(holds.all(), message)

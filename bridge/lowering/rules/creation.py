@@ -8,7 +8,7 @@ import torch
 
 from bridge import hlo
 from bridge.hlo import Operand, Spec, Tensor
-from bridge.lowering.rules.common import aten, is_integral, prims, spread
+from bridge.lowering.rules.common import as_tensor, aten, is_integral, prims, spread
 from bridge.lowering.table import decomposition, rule
 
 _KINDS_OF_ENDS = ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
@@ -70,10 +70,6 @@ def _fused_multiply_add(step: torch.Tensor, counts: torch.Tensor, start: torch.T
     return start + high * counts + (step - high).nan_to_num(0) * counts
 
 
-def _as_tensor(x: Any, dtype: torch.dtype) -> torch.Tensor:
-    return x.to(dtype) if torch.is_tensor(x) else torch.scalar_tensor(x, dtype=dtype)
-
-
 @decomposition(*(getattr(aten.linspace, name) for name in _KINDS_OF_ENDS))
 def _evenly_spaced(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: Any) -> Any:
     """Rounds as eager does, since these values often become indices."""
@@ -82,8 +78,8 @@ def _evenly_spaced(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: 
     if is_complex or not (is_integral(dtype) or dtype in (torch.float32, torch.float64)):
         return NotImplemented
     if steps < 2:
-        return _as_tensor(start, dtype).repeat(steps)
-    first, last = (_as_tensor(x, dtype).to(torch.float64 if is_integral(dtype) else dtype) for x in (start, end))
+        return as_tensor(start, dtype).repeat(steps)
+    first, last = (as_tensor(x, dtype).to(torch.float64 if is_integral(dtype) else dtype) for x in (start, end))
     places = torch.arange(steps)
     from_first = places < steps // 2
     step, counts = (last - first) / (steps - 1), torch.where(from_first, places, places - (steps - 1))
@@ -95,4 +91,4 @@ def _single_power(start: Any, end: Any, steps: int, base: float = 10, *, dtype: 
     """PyTorch's decomposition cuts the start to an integer, which eager does only for more steps."""
     if steps != 1 or dtype is None or not is_integral(dtype):
         return NotImplemented
-    return (base ** _as_tensor(start, torch.float64)).to(dtype).view(1)
+    return (base ** as_tensor(start, torch.float64)).to(dtype).view(1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bridge.lowering.rules.common import aten, floating, is_integral, looping, wide
+from bridge.lowering.rules.common import as_tensor, aten, floating, is_integral, looping, wide
 from bridge.lowering.table import decomposition
 
 _INTEGER_OF_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -24,7 +24,7 @@ decomposition(aten._is_any_true.default)(torch.any)
 
 def _with_number_as_tensor(function: Any, a: Any, b: Any) -> Tensor:
     dtype = torch.result_type(a, b)
-    return function(*(x if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype) for x in (a, b)))
+    return function(as_tensor(a, dtype), as_tensor(b, dtype))
 
 
 for _name in ("and", "or", "xor", "left_shift", "right_shift"):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bridge.lowering.rules.byte_images import ANTIALIASED_BYTES
-from bridge.lowering.rules.common import aten, static, wide
+from bridge.lowering.rules.common import aten, resized_dimensions, wide
 from bridge.lowering.table import decomposition
 
 Ints = Sequence[int]
@@ -87,14 +87,8 @@ def antialiased(
 ) -> Any:
     """Resize with a filter that widens as the image shrinks."""
     values = x.to(wide(x.dtype))
-    sizes = static([*x.shape[2:], *counts], "the image size of an antialiased interpolate")
-    for dim, length, count, factor in zip((2, 3), sizes[:2], sizes[2:], (*scales, None, None), strict=False):
-        if length == count:
-            continue
-        if align_corners:
-            scale = (length - 1) / (count - 1) if count > 1 else 0
-        else:
-            scale = 1 / factor if factor else length / count
+    what = "the image size of an antialiased interpolate"
+    for dim, length, count, scale in resized_dimensions(x, counts, align_corners, scales, what):
         stretch = max(scale, 1)
         centres = (torch.arange(count, dtype=values.dtype).unsqueeze(1) + 0.5) * scale
         places = (centres - radius * stretch + 0.5).long() + torch.arange(2 * math.ceil(radius * stretch) + 1)
