@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from bridge.api.saved import load
     from bridge.api.sources import export, parse
     from bridge.backends.interface import register_backend
-    from bridge.capture.associative import associative_scan
-    from bridge.capture.control_flow import cond, for_loop, while_loop
+    from bridge.capture.control_flow.associative import associative_scan
+    from bridge.capture.control_flow.primitives import cond, for_loop, while_loop
     from bridge.device.registration import register_device
     from bridge.ir.passes import register_pass
     from bridge.lowering.implementations import register_builder, register_jax, register_kernel, register_lowering
@@ -28,8 +28,8 @@ _HOMES = {
     "bridge.api.sources": ("export", "parse"),
     "bridge.api.saved": ("load",),
     "bridge.backends.interface": ("register_backend",),
-    "bridge.capture.associative": ("associative_scan",),
-    "bridge.capture.control_flow": ("cond", "for_loop", "while_loop"),
+    "bridge.capture.control_flow.associative": ("associative_scan",),
+    "bridge.capture.control_flow.primitives": ("cond", "for_loop", "while_loop"),
     "bridge.device.registration": ("register_device",),
     "bridge.ir.passes": ("register_pass",),
     "bridge.lowering.implementations": ("register_builder", "register_jax", "register_kernel", "register_lowering"),

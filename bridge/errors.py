@@ -9,6 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterable
 from types import FrameType
 from typing import NamedTuple
@@ -108,6 +109,11 @@ def user_line() -> SourceLine | None:
             return SourceLine(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def warn(message: str, category: type[Warning] = BridgeWarning, where: SourceLine | None = None) -> None:
+    """Issue a warning that points at `where`, or else at the line of the user's code that is running."""
+    warnings.warn_explicit(message, category, *(where or user_line() or (__file__, 0)))
 
 
 def innermost_user_line(lines: Iterable[SourceLine]) -> SourceLine | None:

@@ -3,17 +3,16 @@
 from torch_mlir import ir
 
 from bridge.adapters.torch import is_tracing, pytree
-from bridge.autodiff.activity import Role, find_roles
+from bridge.autodiff.activity import Activity, analyze_activity
 from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
 from bridge.autodiff.scopes import Scope
-from bridge.capture.control_flow import trip_count
-from bridge.capture.graphs import GraphBuilder, Rewriter, example, outputs, placeholders
-from bridge.capture.regions import rehearse
-from bridge.capture.tracing import call_traced
+from bridge.capture.control_flow.primitives import trip_count
+from bridge.capture.control_flow.rehearsal import rehearse
 from bridge.errors import bridge_error_like, hide_frames, user_line
+from bridge.graph.nodes import GraphBuilder, Rewriter, example, outputs, placeholders
+from bridge.graph.tracing import call_traced
 from bridge.ir.context import before, mlir_context, source_line
 from bridge.ir.dtypes import describe, element_type, torch_dtype
-from bridge.ir.files import write_atomically
 from bridge.ir.passes import Pass, register_pass
 from bridge.ir.walk import blocks, main_function, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
@@ -28,8 +27,12 @@ from bridge.ops.registry import arguments_of, build_op, declare_op
 from bridge.ops.splitting import device_count, split_over_devices
 from bridge.runtime.folding import evaluate
 from bridge.runtime.memory import format_bytes, require_memory
+from bridge.support.files import write_atomically
+
+Role, find_roles = Activity, analyze_activity
 
 __all__ = [
+    "Activity",
     "GraphBuilder",
     "Opaque",
     "OpaqueGradient",
@@ -40,6 +43,7 @@ __all__ = [
     "Role",
     "Scope",
     "Target",
+    "analyze_activity",
     "arguments_of",
     "before",
     "bind",

@@ -37,7 +37,7 @@ SMALL_CONFIGS: dict[str, dict[str, Any]] = {
 }
 TOLERANCE = 1e-4
 """Of a result's largest magnitude. XLA and PyTorch add float32 numbers in different orders, layer after layer."""
-MOST_MEMORY = 2.5
+MAX_MEMORY = 2.5
 MIB = 2**20
 
 
@@ -96,7 +96,7 @@ def check(name: str) -> bool:
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     ratio = (_peak_memory() - libraries) / size
     error, is_real = largest_error(result, model(**inputs)), MODELS[name][0] is not None
-    holds = error < TOLERANCE and not compiled.callbacks and (ratio < MOST_MEMORY or not is_real)
+    holds = error < TOLERANCE and not compiled.callbacks and (ratio < MAX_MEMORY or not is_real)
     memory = f"{size / MIB:.0f} | {libraries / MIB:.0f} | {ratio:.2f}" if is_real else "- | - | -"
     print(f"| {name} | {error:.1e} | {memory} | {'ok' if holds else 'FAILED'} |", flush=True)
     return holds

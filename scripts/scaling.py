@@ -9,7 +9,7 @@ import psutil
 import torch
 
 import bridge
-from bridge.ir.timing import timing
+from bridge.support.timing import timing
 from dialects import quantum as qu
 
 Tensor = torch.Tensor

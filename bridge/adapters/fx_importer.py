@@ -9,7 +9,7 @@ from torch import fx
 from torch_mlir import ir
 from torch_mlir.extras.fx_importer import FxImporter, GraphNodeImporter
 
-_MOST_TRIPS = 2**63 - 1
+_MAX_TRIPS = 2**63 - 1
 
 
 class _WithRegions(GraphNodeImporter):
@@ -51,7 +51,7 @@ class _WithRegions(GraphNodeImporter):
     def _import_hop_while_loop(self, loc: ir.Location, node: Any, hop: object) -> None:
         test, body, carry, captured = node.args
         with loc:
-            most, *start = self._values(loc, [_MOST_TRIPS, *carry])
+            most, *start = self._values(loc, [_MAX_TRIPS, *carry])
             outer, types = self._values(loc, captured), [value.type for value in start]
             going = self._truth(*self._call(test, [*start, *outer]))
             op = ir.Operation.create("torch.prim.Loop", types, [most, going, *start], regions=1)

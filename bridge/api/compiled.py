@@ -17,15 +17,16 @@ from bridge.adapters.torch import count_dispatch_modes, is_plain, is_tracing, li
 from bridge.api.exported import Exported
 from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options, is_native
-from bridge.api.program import MOST_PROGRAMS, DynamicProgram, Program
-from bridge.api.sources import export, of_users_program, require_callable
+from bridge.api.program import MAX_PROGRAMS, DynamicProgram, Program
+from bridge.api.sources import export, export_checked, require_callable
 from bridge.backends.placement import capturing_on_host, for_capture
+from bridge.capture.adopt import require_dense_cpu
+from bridge.capture.context import is_capturing
 from bridge.capture.convention import Template, signature_of
-from bridge.capture.dynamic import DynamicSizes, takes_dynamic_numbers
-from bridge.capture.environment import Environment
-from bridge.capture.exporting import capture, require_dense_cpu
-from bridge.capture.recording import is_capturing
-from bridge.capture.size_rules import AssumptionError
+from bridge.capture.dynamic_shapes.size_rules import AssumptionError
+from bridge.capture.dynamic_shapes.specs import DynamicSizes, takes_dynamic_numbers
+from bridge.capture.exporting import capture
+from bridge.capture.guards.environment import Environment
 from bridge.errors import BridgeError
 from bridge.ir.context import compiler_lock, mlir_context
 
@@ -126,7 +127,7 @@ class CompiledFunction:
                 if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
                     with capturing_on_host(environment.tensors.values(), tensors):
                         captured = capture(self.__wrapped__, args, kwargs, environment, **how)
-                    program = of_users_program(captured, self._options, self._target).compile(self._target)
+                    program = export_checked(captured, self._options, self._target).compile(self._target)
                     entry = _Entry(program, _types(list(captured.weights.values())), captured.depends_on_strides)
                 entries[key] = entry
                 return entry
@@ -204,7 +205,7 @@ def _odd_strides(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
 
 
 def _trim(cache: dict[Hashable, Any]) -> None:
-    while len(cache) > MOST_PROGRAMS:
+    while len(cache) > MAX_PROGRAMS:
         del cache[next(iter(cache))]
 
 

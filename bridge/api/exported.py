@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,13 @@ from bridge.api.options import Options, is_native
 from bridge.api.program import DynamicProgram, InferenceProgram, Program
 from bridge.backends.executables import ModuleExecutable, TableExecutable, prepared
 from bridge.backends.interface import Backend, find_backend
+from bridge.capture.adopt import Captured
 from bridge.capture.convention import Convention, ir_name
-from bridge.capture.decompose import decompose
-from bridge.capture.exporting import Captured
-from bridge.capture.graphs import example, placeholders
-from bridge.capture.specialize import specialize
-from bridge.errors import BridgeError, CallbackWarning, user_line
+from bridge.capture.dynamic_shapes.specialize import specialize
+from bridge.errors import BridgeError, CallbackWarning, warn
+from bridge.graph.nodes import example, placeholders
+from bridge.graph.passes.decompose import decompose
 from bridge.ir.context import mlir_context, source_line
-from bridge.ir.files import write_atomically
 from bridge.ir.text import print_module
 from bridge.ir.walk import walk
 from bridge.lowering import signature
@@ -43,6 +41,7 @@ from bridge.runtime.mesh import Mesh, mesh_of
 from bridge.runtime.mesh_executable import MeshExecutable
 from bridge.runtime.refinement import refined
 from bridge.saving.programs import Saved, write_program
+from bridge.support.files import write_atomically
 
 STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels", "stablehlo", "torch")
 _STAGES_WITH_MAIN = ("hybrid", "optimized", "runtime", "stablehlo")
@@ -287,7 +286,7 @@ class Exported:
                 program = kind(self, Executable(self._module(stage)), self._callbacks(stage), target)
         if program.callbacks and not quiet:
             message = f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch"
-            warnings.warn_explicit(message, CallbackWarning, *(user_line() or (__file__, 0)))
+            warn(message, CallbackWarning)
         return program
 
     def compile_for(self, shapes: Sequence[Sequence[int]], target: str) -> Program:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +11,14 @@ import torch
 
 from bridge.adapters.torch import is_transforming
 from bridge.autodiff.programs import Backward, Differentiated
+from bridge.capture.adopt import Captured
 from bridge.capture.convention import Convention, Template
-from bridge.capture.exporting import Captured
-from bridge.capture.graphs import example, outputs
-from bridge.errors import BridgeError, GradientWarning, user_line
+from bridge.errors import BridgeError, GradientWarning, warn
+from bridge.graph.nodes import example, outputs
 from bridge.ir.context import mlir_context
-from bridge.ir.timing import stage
 from bridge.ops.dialects import gradient_rewrites
 from bridge.runtime.executable import refuse_aliases
+from bridge.support.timing import stage
 
 if TYPE_CHECKING:
     from bridge.api.exported import Exported
@@ -99,7 +98,7 @@ class _Compiled:
                 found = self.split.backward(given)
                 self._backwards[given] = (found, self.derivative.export(found).compile(self.target)) if found else None
             for message, where in found.caveats.items() if found else ():
-                warnings.warn_explicit(message, GradientWarning, *(where or user_line() or (__file__, 0)))
+                warn(message, GradientWarning, where)
         return self._backwards[given]
 
 

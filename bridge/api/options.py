@@ -13,15 +13,15 @@ from typing import Any
 from torch_mlir import ir
 
 from bridge.backends.interface import backends, find_backend
-from bridge.capture.outlining import require_keepable
 from bridge.errors import BridgeError
-from bridge.ir.files import write_atomically
+from bridge.graph.passes.outline import require_keepable
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
 from bridge.lowering.routes import Target
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
 from bridge.runtime.mesh import mesh_of
+from bridge.support.files import write_atomically
 
 TARGETS = {"cpu": True, "xla": False}
 """Whether each target has the native kernels."""

@@ -18,7 +18,7 @@ from bridge.runtime.executable import Callee, Executable
 if TYPE_CHECKING:
     from bridge.api.exported import Exported
 
-MOST_PROGRAMS = 64
+MAX_PROGRAMS = 64
 """How many signatures one compiled callable keeps. The oldest goes first."""
 
 
@@ -101,7 +101,7 @@ class DynamicProgram(Program):
                 parameter.check(for_capture(tensor))
             with mlir_context():
                 program = self._by_shapes[shapes] = self.exported.compile_for([t.shape for t in tensors], self._target)
-                while len(self._by_shapes) > MOST_PROGRAMS:
+                while len(self._by_shapes) > MAX_PROGRAMS:
                     del self._by_shapes[next(iter(self._by_shapes))]
         self._latest, self.callbacks = program, program.callbacks
         return program

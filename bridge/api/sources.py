@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ from bridge.api import weights as weight_files
 from bridge.api.exported import Exported
 from bridge.api.options import Options
 from bridge.backends.placement import capturing_on_host
+from bridge.capture.adopt import Captured, adopt_exported
 from bridge.capture.convention import Convention, Template
-from bridge.capture.dynamic import dynamic_shapes_of, takes_dynamic_numbers
-from bridge.capture.environment import Environment
-from bridge.capture.exporting import Captured, adopt_exported, capture
-from bridge.capture.outlining import unmatched
-from bridge.errors import BridgeError, BridgeWarning, user_line
+from bridge.capture.dynamic_shapes.specs import dynamic_shapes_of, takes_dynamic_numbers
+from bridge.capture.exporting import capture
+from bridge.capture.guards.environment import Environment
+from bridge.errors import BridgeError, warn
+from bridge.graph.passes.outline import unmatched
 from bridge.ir.context import mlir_context, source_line
 from bridge.ir.passes import run_passes
 from bridge.ir.walk import main_function, walk
@@ -29,12 +29,12 @@ from bridge.ops.parsing import parse_module
 from bridge.runtime.executable import parameters_of
 
 
-def of_users_program(captured: Captured, options: Options, target: str | None = None) -> Exported:
+def export_checked(captured: Captured, options: Options, target: str | None = None) -> Exported:
     """`Exported.of`, with the complaints that should come at once."""
     if missing := unmatched(captured.graph, options.keep_whole):
         names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
         message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
-        warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
+        warn(message)
     if captured.sizes:
         require_known_shapes(captured.graph)
     return Exported.of(captured, options, target)
@@ -55,14 +55,14 @@ def export(
             if chosen.dynamic_shapes is not None:
                 raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
             if not takes_dynamic_numbers(f):
-                return of_users_program(adopt_exported(f), chosen)
+                return export_checked(adopt_exported(f), chosen)
             args, kwargs = (args, kwargs or {}) if args or kwargs else f.example_inputs or ((), {})
             return export(f.module(), args, kwargs, **options | {"dynamic_shapes": dynamic_shapes_of(f, args, kwargs)})
         require_callable(f)
         environment = Environment(f)
         with capturing_on_host(environment.tensors.values(), (args, kwargs)):
             captured = capture(f, args, kwargs or {}, environment, dynamic_shapes=chosen.dynamic_shapes)
-        return of_users_program(captured, chosen)
+        return export_checked(captured, chosen)
 
 
 def require_callable(f: object) -> None:

@@ -12,10 +12,10 @@ from torch_mlir import ir
 
 from bridge import hlo
 from bridge.errors import BridgeError, summary
-from bridge.ir.files import write_atomically
 from bridge.ir.walk import main_function
 from bridge.lowering import signature
 from bridge.ops.verifier import tensor_of
+from bridge.support.files import write_atomically
 
 FILE = "bridge.weights_file"  # On the module: the file's name, in the folder of the IR.
 _OURS = {"producer": "hlo-bridge"}

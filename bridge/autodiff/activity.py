@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import is_custom, pytree
-from bridge.capture.graphs import example, outputs, placeholders
+from bridge.graph.nodes import example, outputs, placeholders
 from bridge.ops.opaque import OpaqueType
 from bridge.ops.registry import declaration_of
 
@@ -18,33 +18,33 @@ aten = torch.ops.aten
 higher_order = torch.ops.higher_order
 
 
-class Role(NamedTuple):
+class Activity(NamedTuple):
     is_active: bool = False
     opaque: OpaqueType | None = None
 
 
-Roles = dict[fx.Node, list[Role]]
+Activities = dict[fx.Node, list[Activity]]
 """For each node, the role of each of its flat results."""
 
 
-def role_of(roles: Roles, value: Any) -> Role:
-    return roles[value][0] if isinstance(value, fx.Node) and roles[value] else Role()
+def role_of(roles: Activities, value: Any) -> Activity:
+    return roles[value][0] if isinstance(value, fx.Node) and roles[value] else Activity()
 
 
 def is_differentiable(fake: object) -> bool:
     return isinstance(fake, torch.Tensor) and (fake.is_floating_point() or fake.is_complex())
 
 
-def _joined(first: Sequence[Role], second: Sequence[Role]) -> list[Role]:
-    return [Role(a.is_active or b.is_active, a.opaque or b.opaque) for a, b in zip(first, second, strict=True)]
+def _joined(first: Sequence[Activity], second: Sequence[Activity]) -> list[Activity]:
+    return [Activity(a.is_active or b.is_active, a.opaque or b.opaque) for a, b in zip(first, second, strict=True)]
 
 
-def output_roles(graph: fx.Graph, inputs: Sequence[Role]) -> list[Role]:
-    roles = find_roles(graph, inputs)
+def output_roles(graph: fx.Graph, inputs: Sequence[Activity]) -> list[Activity]:
+    roles = analyze_activity(graph, inputs)
     return [role_of(roles, value) for value in outputs(graph)]
 
 
-def carry_roles(body: fx.Graph, start: Sequence[Role], captured: Sequence[Role]) -> list[Role]:
+def carry_roles(body: fx.Graph, start: Sequence[Activity], captured: Sequence[Activity]) -> list[Activity]:
     """A carry is active if it is on any trip."""
     roles = list(start)
     while (following := _joined(roles, output_roles(body, [*roles, *captured]))) != roles:
@@ -52,7 +52,7 @@ def carry_roles(body: fx.Graph, start: Sequence[Role], captured: Sequence[Role])
     return roles
 
 
-def _roles_of_call(node: fx.Node, roles: Roles) -> list[Role]:
+def _roles_of_call(node: fx.Node, roles: Activities) -> list[Activity]:
     args: Any = node.args
     if node.target is operator.getitem:
         parts = example(args[0])
@@ -71,16 +71,16 @@ def _roles_of_call(node: fx.Node, roles: Roles) -> list[Role]:
         kinds = {0: sources[0].opaque} if sources and sources[0].opaque else {}
     fakes = pytree.tree_leaves(example(node))
     if node.meta.get("autograd_function"):  # Its own backward may give a gradient where its ops would give none.
-        return [Role(any(role.is_active for role in sources)) for _ in fakes]
-    return [Role(is_active and is_differentiable(fake), kinds.get(position)) for position, fake in enumerate(fakes)]
+        return [Activity(any(role.is_active for role in sources)) for _ in fakes]
+    return [Activity(is_active and is_differentiable(fake), kinds.get(position)) for position, fake in enumerate(fakes)]
 
 
-def find_roles(graph: fx.Graph, inputs: Sequence[Role]) -> Roles:
-    roles: Roles = {node: [role] for node, role in zip(placeholders(graph), inputs, strict=True)}
+def analyze_activity(graph: fx.Graph, inputs: Sequence[Activity]) -> Activities:
+    roles: Activities = {node: [role] for node, role in zip(placeholders(graph), inputs, strict=True)}
     for node in graph.nodes:
         if node.op == "get_attr":
-            roles[node] = [Role()]
+            roles[node] = [Activity()]
         elif node.op == "call_function":
             found = _roles_of_call(node, roles)
-            roles[node] = [Role(False, role.opaque) for role in found] if node.meta.get("no_grad") else found
+            roles[node] = [Activity(False, role.opaque) for role in found] if node.meta.get("no_grad") else found
     return roles

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from bridge.autodiff.scopes import Scope
-from bridge.capture.graphs import example
+from bridge.graph.nodes import example
 
 aten = torch.ops.aten
 Path = tuple[tuple[int, int], ...]

@@ -12,13 +12,13 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.autodiff import regions  # noqa: F401  Importing it enters its rules.
-from bridge.autodiff.activity import Role
+from bridge.autodiff.activity import Activity
 from bridge.autodiff.randomness import DETERMINISTIC
 from bridge.autodiff.scopes import Scope, live_nodes
 from bridge.autodiff.sweep import Caveats, Sweep
-from bridge.capture.decompose import decompose
-from bridge.capture.graphs import GraphBuilder, example, outputs, placeholders
 from bridge.errors import BridgeError
+from bridge.graph.nodes import GraphBuilder, example, outputs, placeholders
+from bridge.graph.passes.decompose import decompose
 
 _SMALL = 1024
 
@@ -56,7 +56,7 @@ class Differentiated:
         graph = decompose(graph, DETERMINISTIC)
         self._scope = Scope()
         self._inputs = self._scope.inputs(example(placeholders(graph)))
-        self._sweep = Sweep(self._scope, graph, self._inputs, [Role(flag) for flag in wanted], {})
+        self._sweep = Sweep(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted], {})
         self._results = self._sweep.forward()
         self._forward = set(self._scope.graph.nodes)
         self.is_active = [self._sweep.role(value).is_active for value in outputs(graph)]

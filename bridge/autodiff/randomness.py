@@ -1,4 +1,4 @@
-"""Repeating a region's random draws. Each draw depends on how many came before it, which FX cannot see."""
+"""NodeCache a region's random draws. Each draw depends on how many came before it, which FX cannot see."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom
-from bridge.capture.functionalize import WithoutMutation
-from bridge.capture.graphs import all_nodes, subgraph
+from bridge.graph.nodes import all_nodes, subgraph
+from bridge.graph.passes.functionalize import WithoutMutation
 from bridge.lowering.table import rules
 from bridge.ops import effects  # noqa: F401  It defines the ops below.
 from bridge.ops.definition import bind

@@ -9,27 +9,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.autodiff.activity import Role, carry_roles
+from bridge.autodiff.activity import Activity, carry_roles
 from bridge.autodiff.randomness import GET_STATE, SET_STATE, has_draws
 from bridge.autodiff.rules import gradient_of_opaque
 from bridge.autodiff.running_sums import added, with_rows_added_in_place
 from bridge.autodiff.scopes import Scope, pruned, used_inputs
 from bridge.autodiff.sweep import Caveats, RegionRule, Sweep, region_rules
-from bridge.capture.control_flow import trip_count
-from bridge.capture.graphs import example, outputs, placeholders
+from bridge.capture.control_flow.primitives import trip_count
+from bridge.graph.nodes import example, outputs, placeholders
 from bridge.lowering.sizes import known_number
 from bridge.ops.verifier import number_dtype
 
 aten = torch.ops.aten
 higher_order = torch.ops.higher_order
 
-_MOST_CHECKPOINTS = 256
+_MAX_CHECKPOINTS = 256
 _CHECKPOINT_BYTES = 16 << 20
 _OPAQUE_CHECKPOINT_BYTES = 256 << 10
 
 
 def _replay(
-    scope: Scope, graph: fx.Graph, inputs: Sequence[Any], roles: Sequence[Role], caveats: Caveats
+    scope: Scope, graph: fx.Graph, inputs: Sequence[Any], roles: Sequence[Activity], caveats: Caveats
 ) -> tuple[Sweep, list[Any]]:
     """Build `graph` from its inputs in their plain form."""
     restored = [
@@ -41,7 +41,7 @@ def _replay(
     return sweep, sweep.forward()
 
 
-def _dense(sweep: Sweep, values: Sequence[Any], roles: Sequence[Role], cotangents: Sequence[Any]) -> list[fx.Node]:
+def _dense(sweep: Sweep, values: Sequence[Any], roles: Sequence[Activity], cotangents: Sequence[Any]) -> list[fx.Node]:
     """A cotangent for each active value, zero where it has none."""
     return [
         given or sweep.zero(value, role)
@@ -50,7 +50,7 @@ def _dense(sweep: Sweep, values: Sequence[Any], roles: Sequence[Role], cotangent
     ]
 
 
-def _spread(roles: Sequence[Role], cotangents: Sequence[Any]) -> list[Any]:
+def _spread(roles: Sequence[Activity], cotangents: Sequence[Any]) -> list[Any]:
     """The inverse of `_dense`."""
     remaining = iter(cotangents)
     return [next(remaining) if role.is_active else None for role in roles]
@@ -132,7 +132,7 @@ class _Trip:
 
     @staticmethod
     def of(
-        sweep: Sweep, node: fx.Node, start: list[Any], captured: list[Any], roles: list[Role], cotangents: list[Any]
+        sweep: Sweep, node: fx.Node, start: list[Any], captured: list[Any], roles: list[Activity], cotangents: list[Any]
     ) -> _Trip:
         test, body = example(node.args[:2])
         count, scope = len(roles) - len(captured), Scope(sweep.scope.origin)
@@ -144,7 +144,7 @@ class _Trip:
                 values[position] = scope.add("call_function", aten.item.default, (values[position],), val=example(slot))
         if len(start) > count:
             scope.call(SET_STATE, given[count])
-            _replay(scope, test, values, [Role(False, role.opaque) for role in roles], sweep.caveats)
+            _replay(scope, test, values, [Activity(False, role.opaque) for role in roles], sweep.caveats)
         inner, results = _replay(scope, body, values, roles, sweep.caveats)
         after = [_as_tensor(scope, inner.plain(value, role)) for value, role in zip(results, roles, strict=False)]
         after += [scope.call(GET_STATE)] if len(start) > count else []
@@ -171,7 +171,7 @@ class _Checkpoints:
         start: list[Any],
         captured: list[Any],
         count: fx.Node,
-        roles: list[Role],
+        roles: list[Activity],
         is_counted: bool,
     ) -> None:
         self.captured, self.carried, self.is_counted = captured, trip.carried, is_counted
@@ -184,7 +184,7 @@ class _Checkpoints:
         first = [start[position] for position in self.needed]
         size = max(sum(example(value).numel() * example(value).itemsize for value in first), 1)
         has_opaque = any(roles[position].opaque for position in self.needed if position < len(roles))
-        slots = min(max((_OPAQUE_CHECKPOINT_BYTES if has_opaque else _CHECKPOINT_BYTES) // size, 1), _MOST_CHECKPOINTS)
+        slots = min(max((_OPAQUE_CHECKPOINT_BYTES if has_opaque else _CHECKPOINT_BYTES) // size, 1), _MAX_CHECKPOINTS)
         known = _constant(count)
         if known is not None and (known <= slots or not has_opaque):
             slots, rows = max(known, 1), count

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from bridge.autodiff.scopes import Scope
-from bridge.capture.graphs import example
+from bridge.graph.nodes import example
 from bridge.ops.definition import bind
 
 aten = torch.ops.aten

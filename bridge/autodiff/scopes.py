@@ -10,13 +10,13 @@ import torch
 from torch import fx
 
 from bridge.autodiff.randomness import needed_for_draws
-from bridge.capture.functionalize import functionalize
-from bridge.capture.graphs import GraphBuilder, example, outputs, placeholders
-from bridge.capture.tracing import Traced, signature_key, trace
 from bridge.errors import BridgeError
+from bridge.graph.nodes import GraphBuilder, example, outputs, placeholders
+from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.tracing import Traced, signature_key, trace
 
 higher_order = torch.ops.higher_order
-_MOST_CACHED = 4096
+_MAX_CACHED = 4096
 _cache: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
 
 
@@ -38,7 +38,7 @@ def traced(function: Callable[..., Any], *args: Any) -> Traced:
         return _functional(function, fakes)
     if key not in _cache:
         _cache[key] = _functional(function, fakes)
-        if len(_cache) > _MOST_CACHED:
+        if len(_cache) > _MAX_CACHED:
             _cache.popitem(last=False)
     return _cache[key]
 

@@ -13,12 +13,12 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, pytree
 from bridge.autodiff import rules
-from bridge.autodiff.activity import Role, find_roles, role_of
+from bridge.autodiff.activity import Activity, analyze_activity, role_of
 from bridge.autodiff.cotangents import Cotangent
 from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules
 from bridge.autodiff.scopes import Scope, traced
-from bridge.capture.graphs import example, outputs, placeholders
 from bridge.errors import BridgeError, SourceLine, summary
+from bridge.graph.nodes import example, outputs, placeholders
 from bridge.lowering.sizes import known_number
 from bridge.ops.definition import bind
 from bridge.ops.registry import declaration_of
@@ -50,17 +50,17 @@ class Sweep:
     """Methods take nodes of the given graph, and return nodes of `scope`."""
 
     def __init__(
-        self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], roles: Sequence[Role], caveats: Caveats
+        self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], roles: Sequence[Activity], caveats: Caveats
     ) -> None:
         self.scope, self.graph, self.caveats = scope, graph, caveats
-        self.roles = find_roles(graph, roles)
+        self.roles = analyze_activity(graph, roles)
         self.values: dict[fx.Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
         self.saves: dict[fx.Node, fx.Node] = {}
         """For each opaque node of the scope, its form as a plain tensor."""
         self._kept: dict[fx.Node, Any] = {}
         self._cotangents: dict[fx.Node, Any] = {}
 
-    def role(self, value: Any) -> Role:
+    def role(self, value: Any) -> Activity:
         return role_of(self.roles, value)
 
     def read(self, value: Any) -> Any:
@@ -91,7 +91,7 @@ class Sweep:
                     self.values[node] = self.scope.unpack(copied) if isinstance(example(node), list | tuple) else copied
         return self.read(outputs(self.graph))
 
-    def plain(self, value: Any, role: Role) -> Any:
+    def plain(self, value: Any, role: Activity) -> Any:
         """A node of the scope as a plain tensor or a number. An opaque one is saved as soon as it exists."""
         if role.opaque is None:
             return value
@@ -103,7 +103,7 @@ class Sweep:
                 self.saves[value] = self.scope.call(gradient_of_opaque(role.opaque).save, value)
         return self.saves[value]
 
-    def zero(self, value: Any, role: Role) -> fx.Node:
+    def zero(self, value: Any, role: Activity) -> fx.Node:
         if role.opaque is None:
             return self.scope.call(
                 lambda shape, dtype: torch.zeros(shape, dtype=dtype), [*example(value).shape], example(value).dtype

@@ -14,12 +14,12 @@ from bridge.backends.interface import Backend
 from bridge.backends.interpreter import Interpreter
 from bridge.backends.modules import transformed
 from bridge.backends.reduction import Spec, reduce_for_table, spec_of
+from bridge.capture.adopt import Captured
 from bridge.capture.convention import ir_name
-from bridge.capture.decompose import decompose
-from bridge.capture.exporting import Captured
-from bridge.capture.functionalize import functionalize
-from bridge.capture.graphs import example, outputs, placeholders
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
+from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.passes.decompose import decompose
+from bridge.graph.passes.functionalize import functionalize
 from bridge.ir.dtypes import describe
 from bridge.ir.passes import Observer, run_passes
 from bridge.ir.walk import main_function

@@ -16,11 +16,12 @@ from bridge.backends.modules import as_module
 from bridge.backends.placement import capturing_on_host
 from bridge.backends.prims import in_prims
 from bridge.backends.reduction import reduce_for_table
+from bridge.capture.adopt import Captured
 from bridge.capture.convention import Template
-from bridge.capture.decompose import decompose
-from bridge.capture.environment import Environment
-from bridge.capture.exporting import Captured, capture
+from bridge.capture.exporting import capture
+from bridge.capture.guards.environment import Environment
 from bridge.errors import BridgeError, SourceLine
+from bridge.graph.passes.decompose import decompose
 from bridge.ir.context import mlir_context
 from bridge.lowering.table import rules
 

@@ -11,8 +11,8 @@ from torch import fx
 from bridge.adapters.torch import OpOverload
 from bridge.backends.interface import Backend
 from bridge.backends.reduction import DRAWS, ON_HOST, Spec, spec_of
-from bridge.capture.graphs import example, outputs, placeholders
 from bridge.errors import BridgeError, bridge_error_like, summary
+from bridge.graph.nodes import example, outputs, placeholders
 from bridge.ir.dtypes import describe
 from bridge.ops.effects import new_seed
 

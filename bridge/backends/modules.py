@@ -11,9 +11,9 @@ from torch import fx
 
 from bridge.adapters.torch import pytree
 from bridge.backends.interface import Transform
-from bridge.capture.graphs import Rewriter, example, outputs, placeholders, subgraph
-from bridge.capture.tracing import call_traced
 from bridge.errors import BridgeError, raising_line, summary
+from bridge.graph.nodes import Rewriter, example, outputs, placeholders, subgraph
+from bridge.graph.tracing import call_traced
 from bridge.ir.dtypes import describe
 
 

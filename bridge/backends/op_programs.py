@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from bridge.capture.adopt import Captured
 from bridge.capture.convention import Convention, Template
-from bridge.capture.exporting import Captured
-from bridge.capture.functionalize import functionalize
-from bridge.capture.graphs import placeholders
-from bridge.capture.tracing import trace
+from bridge.graph.nodes import placeholders
+from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.tracing import trace
 
 
 def capture_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:

@@ -9,9 +9,9 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_composite, pytree, reference_decomposition
 from bridge.backends.modules import as_module
-from bridge.capture.functionalize import has_mutation
-from bridge.capture.graphs import Rewriter, example, from_module, subgraph
-from bridge.capture.tracing import Traced, trace
+from bridge.graph.nodes import Rewriter, example, from_module, subgraph
+from bridge.graph.passes.functionalize import has_mutation
+from bridge.graph.tracing import Traced, trace
 
 
 def _types(value: Any) -> list[Any]:

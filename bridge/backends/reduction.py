@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom, schema
-from bridge.capture.decompose import decompose
-from bridge.capture.functionalize import functionalize
-from bridge.capture.graphs import Rewriter, example, subgraph
-from bridge.capture.tracing import Traced, trace
 from bridge.errors import SourceLine
+from bridge.graph.nodes import Rewriter, example, subgraph
+from bridge.graph.passes.decompose import decompose
+from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.tracing import Traced, trace
 from bridge.lowering import pipeline  # noqa: F401  Importing it fills the table.
 from bridge.lowering.implementations import Route, implementation_of
 from bridge.lowering.sizes import known_number

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from bridge.adapters.torch import pytree
-from bridge.capture.environment import PLAIN, plain_key
-from bridge.capture.regions import SYMBOLIC
 from bridge.errors import BridgeError
+from bridge.graph.constants import PLAIN, plain_key
+from bridge.graph.nodes import SYMBOLIC
 
 _TENSOR = object()
 

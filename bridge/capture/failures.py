@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from bridge.adapters.torch import find_op
-from bridge.capture.recording import require_fake_kernel
+from bridge.capture.modes.recording import require_fake_kernel
 from bridge.errors import BridgeError, SourceLine, bridge_error_like, innermost_user_line, raising_line, summary
 
 _BRANCH_FIX = "use torch.cond or bridge.cond for an `if`, bridge.while_loop for a `while`, or torch.where"

@@ -24,13 +24,13 @@ from bridge.cli.programs import find_program, import_code, read_archive, read_te
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
 from bridge.ir.dtypes import describe, to_numpy
-from bridge.ir.files import write_atomically
 from bridge.ir.passes import run_passes
 from bridge.ir.text import print_module
 from bridge.ops.dialects import import_installed
 from bridge.ops.drawings import drawers
 from bridge.ops.parsing import parse_module
 from bridge.saving.archive import is_saved_program
+from bridge.support.files import write_atomically
 
 _TYPE = re.compile(r"\s*\w+\[.*\]\s*")
 _SAVED = ".hlob"

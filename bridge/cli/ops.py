@@ -9,10 +9,10 @@ import torch
 from bridge import ext  # noqa: F401  It loads the whole compiler, which fills the table.
 from bridge.adapters.torch import OpOverload, decompositions, find_op, is_composite, is_custom, operator_names, schema
 from bridge.backends import reduction
-from bridge.capture.decompose import own_decompositions
-from bridge.capture.functionalize import functional_twin
-from bridge.capture.spelled_out import is_spelled_out
 from bridge.errors import BridgeError
+from bridge.graph.passes.decompose import own_decompositions
+from bridge.graph.passes.expand_inplace import is_expanded
+from bridge.graph.passes.functionalize import functional_twin
 from bridge.lowering.implementations import implementation_of
 from bridge.lowering.table import rules
 
@@ -55,7 +55,7 @@ def handling(op: OpOverload) -> str:
         return "primitive: a rule builds its StableHLO"
     if is_custom(op):
         return _custom(op)
-    if is_spelled_out(op):
+    if is_expanded(op):
         return "decomposed by hlo-bridge"
     if schema(op).is_mutable and (twin := functional_twin(op)):
         return f"in place: rewritten as {twin} ({handling(twin)})"

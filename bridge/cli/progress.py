@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import TextIO
 
-from bridge.ir.timing import Clock, timing
+from bridge.support.timing import Clock, timing
 
 _PATIENCE, _REFRESH = 2.0, 0.1
 _ERASE = "\r\x1b[K"

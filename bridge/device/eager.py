@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import sys
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,16 +17,16 @@ from bridge.api.options import Options
 from bridge.backends.op_programs import capture_call
 from bridge.backends.placement import is_on_device, on_device, on_host, registration
 from bridge.capture.failures import explaining_failures
-from bridge.capture.graphs import example, outputs
-from bridge.capture.tracing import signature_key
 from bridge.device.memory import require_index, resize
 from bridge.device.scalars import callable_from_python, with_numbers_as_tensors
-from bridge.errors import BridgeError, FallbackWarning, user_line
+from bridge.errors import BridgeError, FallbackWarning, warn
+from bridge.graph.nodes import example, outputs
+from bridge.graph.tracing import signature_key
 from bridge.ir.context import mlir_context
 from bridge.ops.definition import bind, unbind, written_arguments
 
 aten = torch.ops.aten
-MOST_SIGNATURES = 4096
+MAX_SIGNATURES = 4096
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 
 
@@ -144,7 +143,7 @@ class Dispatcher:
         kernel = self._kernels.get(key)
         if kernel is None:
             kernel = self._kernels[key] = self._compile(op, function, args, kwargs)
-            if len(self._kernels) > MOST_SIGNATURES:
+            if len(self._kernels) > MAX_SIGNATURES:
                 self._kernels.pop(next(iter(self._kernels)), None)
         if isinstance(kernel, BridgeError):
             return self._fall_back(op, arguments, host, kernel)
@@ -181,7 +180,7 @@ class Dispatcher:
         self.statistics.fallbacks[str(op)] += 1
         if self.statistics.fallbacks[str(op)] == 1:
             message = f"{op} falls back to the CPU: {reason}"
-            warnings.warn_explicit(message, FallbackWarning, *(user_line() or (__file__, 0)))
+            warn(message, FallbackWarning)
         return result
 
 

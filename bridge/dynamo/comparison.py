@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 
 from bridge.dynamo.records import GraphRecord, read_recording
 
-_MOST_SHOWN = 12
+_MAX_SHOWN = 12
 
 
 def _only_in(first: Mapping[str, int], second: Mapping[str, int]) -> str:
     extra = (collections.Counter(first) - collections.Counter(second)).most_common()
-    more = f" and {len(extra) - _MOST_SHOWN} more kinds" if len(extra) > _MOST_SHOWN else ""
-    return ", ".join(f"{count} {op}" for op, count in extra[:_MOST_SHOWN]) + more or "nothing"
+    more = f" and {len(extra) - _MAX_SHOWN} more kinds" if len(extra) > _MAX_SHOWN else ""
+    return ", ".join(f"{count} {op}" for op, count in extra[:_MAX_SHOWN]) + more or "nothing"
 
 
 def _differences(stage: str, first: Mapping[str, int], second: Mapping[str, int]) -> Iterator[str]:

@@ -22,7 +22,7 @@ from bridge.dynamo.inputs import with_attributes_as_inputs
 from bridge.dynamo.partition import compile_in_pieces
 from bridge.dynamo.records import GraphFolder, write_graph
 from bridge.errors import BridgeError
-from bridge.ir.files import write_atomically
+from bridge.support.files import write_atomically
 
 _LARGEST_CONSTANT = 64
 

@@ -15,11 +15,11 @@ from bridge.adapters.torch import pytree
 from bridge.dynamo.nodes import fake_of, line_of, op_name, region_of
 from bridge.errors import BridgeWarning, summary
 from bridge.ir.dtypes import describe
-from bridge.ir.files import write_atomically
+from bridge.support.files import write_atomically
 
 _COLORS = {"placeholder": "#dbeafe", "get_attr": "#fef9c3", "output": "#dcfce7"}
 _LONGEST_ROW = 80
-_MOST_SECONDS = 60
+_MAX_SECONDS = 60
 
 
 def _label(*rows: str) -> str:
@@ -63,7 +63,7 @@ def draw(graph: fx.Graph, path: Path) -> None:
     for kind, limits in (("svg", []), ("png", ["-Gsize=40,120"])):
         command = [dot, f"-T{kind}", "-Gnslimit=2", "-Gmclimit=0.2", *limits]
         try:
-            done = subprocess.run(command, input=text.encode(), capture_output=True, check=True, timeout=_MOST_SECONDS)
+            done = subprocess.run(command, input=text.encode(), capture_output=True, check=True, timeout=_MAX_SECONDS)
         except (OSError, subprocess.SubprocessError) as error:
             warnings.warn(f"Graphviz could not draw {path}.dot: {summary(error)}", BridgeWarning, stacklevel=1)
             return

@@ -18,7 +18,7 @@ from bridge.adapters import dynamo
 from bridge.dynamo.nodes import op_name, region_of
 from bridge.dynamo.pictures import draw
 from bridge.errors import BridgeError, SourceLine, innermost_user_line, summary
-from bridge.ir.files import write_atomically
+from bridge.support.files import write_atomically
 
 _RECORD = "record.json"
 _GUARD_LINE = re.compile(r"#\s+(\S+\.py):(\d+) in ")

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from bridge.backends.placement import capturing_on_host
-from bridge.capture.recording import recording
+from bridge.capture.modes.recording import recording
 from bridge.dynamo.nodes import higher_order_name, line_of, region_of
 from bridge.errors import SourceLine
 

@@ -11,7 +11,7 @@ from torch_mlir.passmanager import PassManager
 
 from bridge.errors import BridgeError, raising_line, summary
 from bridge.ir.context import diagnostic_error
-from bridge.ir.timing import stage
+from bridge.support.timing import stage
 
 Rewrite = Callable[[ir.Operation], None]
 Observer = Callable[[str, ir.Operation], None]

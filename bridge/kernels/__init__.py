@@ -3,7 +3,7 @@
 from bridge.kernels.control import allocate, call_c, function, loop, otherwise, repeat_while, variable, when
 from bridge.kernels.lanes import flip_lanes, lane_mask, vector_bytes, vector_sum
 from bridge.kernels.library import Frame, Library, library_for
-from bridge.kernels.threads import MOST_THREADS, parallel
+from bridge.kernels.threads import MAX_THREADS, parallel
 from bridge.kernels.values import (
     Buffer,
     Pointer,

@@ -19,11 +19,11 @@ from bridge.adapters import xla_ffi
 from bridge.adapters.jax import register_handler
 from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error
-from bridge.ir.disk_cache import Entry
-from bridge.ir.timing import stage
 from bridge.kernels.control import address_of, building, define, otherwise, variable, when
 from bridge.kernels.threads import runtime_symbols
 from bridge.kernels.values import Pointer, Value, constant, pointer_type
+from bridge.support.disk_cache import Entry
+from bridge.support.timing import stage
 
 _TO_LLVM = (
     "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-math-to-libm,convert-to-llvm,"

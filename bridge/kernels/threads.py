@@ -16,7 +16,7 @@ from bridge.errors import BridgeWarning
 from bridge.kernels.control import address_of, allocate, call_c, declare, define_once, function, otherwise, when
 from bridge.kernels.values import Pointer, Value, as_value, constant, minimum, pointer_type
 
-MOST_THREADS = 256
+MAX_THREADS = 256
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _SETTING = "hlo_bridge_thread_count"
 
@@ -36,7 +36,7 @@ def runtime_symbols() -> dict[str, int]:
 
 def _threads_wanted() -> Value:
     declare(_SETTING, [], None)  # A function's declaration is the simplest way to an external address.
-    return minimum(address_of(_SETTING, 0, 0)[0], MOST_THREADS)
+    return minimum(address_of(_SETTING, 0, 0)[0], MAX_THREADS)
 
 
 def parallel(count: Value | int, body: Callable[..., None], *args: Any, worthwhile: Value | None = None) -> None:

@@ -11,8 +11,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from bridge import hlo
-from bridge.capture.outlining import Whole, composite
 from bridge.errors import BridgeError
+from bridge.graph.passes.outline import Whole, composite
 from bridge.ir.dtypes import element_type
 from bridge.ir.walk import operations, terminator
 from bridge.lowering import signature

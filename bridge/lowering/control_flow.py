@@ -9,9 +9,9 @@ import torch
 from torch_mlir import ir
 
 from bridge import hlo
-from bridge.capture.control_flow import trip_count
-from bridge.capture.graphs import outputs
+from bridge.capture.control_flow.primitives import trip_count
 from bridge.errors import BridgeError
+from bridge.graph.nodes import outputs
 from bridge.ir.dtypes import element_type
 from bridge.ir.walk import operand_types, terminator
 from bridge.lowering.importer import Subgraph, as_ir_value

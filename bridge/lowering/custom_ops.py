@@ -11,11 +11,11 @@ from torch_mlir import ir
 
 from bridge import hlo, kernels
 from bridge.adapters.torch import FakeTensor, pytree
-from bridge.capture.decompose import decompose
 from bridge.capture.failures import explaining_failures
-from bridge.capture.functionalize import functionalize
-from bridge.capture.tracing import trace
 from bridge.errors import BridgeError, raising_line, summary
+from bridge.graph.passes.decompose import decompose
+from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.tracing import trace
 from bridge.ir.context import before
 from bridge.ir.passes import register_pass
 from bridge.ir.walk import walk
@@ -29,7 +29,7 @@ from bridge.ops.lists import replace_results, result_types
 from bridge.ops.registry import definition_named, result_specs
 from bridge.ops.verifier import fake_arguments, flat_results, has_static_types
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 _FIXED_SIZES = "export this stage with fixed sizes; calling the dynamic program works as it is"
 _kernel_libraries: dict[tuple[object, str], kernels.Library] = {}
 
@@ -146,7 +146,7 @@ def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implemen
 
 def _expand_all(module: ir.Operation, *, native: bool) -> None:
     """An implementation may use other custom ops, so this goes on until none is left."""
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         pending = [
             (op, definition, implementation)
             for op in walk(module)

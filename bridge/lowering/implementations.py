@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge.adapters.torch import OpOverload, is_custom
-from bridge.capture.decompose import forget_expansions, own_decompositions
 from bridge.errors import BridgeError
+from bridge.graph.passes.decompose import forget_expansions, own_decompositions
 from bridge.lowering.table import Function, rules
 from bridge.ops.registry import overload
 

@@ -13,13 +13,13 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge.adapters.torch import OpOverload, is_custom, pytree
+from bridge.capture.adopt import Captured
 from bridge.capture.convention import ir_name
-from bridge.capture.decompose import decompose
-from bridge.capture.exporting import Captured
-from bridge.capture.functionalize import WithoutMutation
-from bridge.capture.graphs import example, outputs, placeholders
-from bridge.capture.outlining import outline
 from bridge.errors import BridgeError, summary
+from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.passes.decompose import decompose
+from bridge.graph.passes.functionalize import WithoutMutation
+from bridge.graph.passes.outline import outline
 from bridge.ir.context import located, location
 from bridge.lowering import signature
 from bridge.lowering.sizes import Sizes, known_number, require_known_shapes

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from bridge.capture.exporting import Captured
+from bridge.capture.adopt import Captured
 from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error, source_line
 from bridge.ir.passes import Observer, Pass, run_passes
-from bridge.ir.timing import stage
 from bridge.ir.walk import walk
 from bridge.lowering import composites, control_flow, rules  # noqa: F401  Importing them fills the table.
 from bridge.lowering.callbacks import call_back, callback_sites
@@ -22,6 +21,7 @@ from bridge.lowering.portability import portable_dynamic_ops
 from bridge.lowering.scf_to_stablehlo import scf_to_stablehlo
 from bridge.ops.dialects import dialects_of
 from bridge.ops.linearity import check_consumption
+from bridge.support.timing import stage
 
 
 @stage("rules")

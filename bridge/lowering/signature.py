@@ -8,7 +8,7 @@ from typing import Any
 from torch_mlir import ir
 
 from bridge import hlo
-from bridge.capture.size_rules import SizeRules
+from bridge.capture.dynamic_shapes.size_rules import SizeRules
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.walk import main_function, operand_types, terminator

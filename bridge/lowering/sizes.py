@@ -13,9 +13,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from bridge import hlo
 from bridge.adapters.torch import pytree
-from bridge.capture.graphs import all_nodes
-from bridge.capture.regions import SYMBOLIC
 from bridge.errors import BridgeError
+from bridge.graph.nodes import SYMBOLIC, all_nodes
 from bridge.lowering.rules.arithmetic import floor_divide, remainder
 from bridge.ops.verifier import number_dtype
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from bridge.capture.decompose import own_decompositions
+from bridge.graph.passes.decompose import own_decompositions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,8 +11,8 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from torch_mlir import ir
 
 from bridge.adapters.fx_importer import import_to_torch_dialect
-from bridge.capture.graphs import subgraph
 from bridge.errors import BridgeError, summary
+from bridge.graph.nodes import subgraph
 from bridge.ir.context import diagnostic_error
 
 _FIX = "use the stablehlo stage"

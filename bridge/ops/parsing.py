@@ -14,7 +14,7 @@ from bridge.ops.dialects import import_installed
 from bridge.ops.opaque import opaque_types
 from bridge.ops.registry import define_named
 
-MOST_NESTING = 200
+MAX_NESTING = 200
 _SKIPPED = rf"//[^\n]*|{STRING}"
 _GENERIC_OP = re.compile(rf'"(\w+\.\w+)"\s*\(|{_SKIPPED}')
 _DIALECT_TYPE = re.compile(r"!(\w+\.\w+)")
@@ -30,9 +30,9 @@ def _check_nesting(text: str, file: str) -> None:
     depth = 0
     for token in _BRACKET.finditer(text):
         depth += (token[0] in "([{<") - (token[0] in ")]}>")
-        if depth > MOST_NESTING:
+        if depth > MAX_NESTING:
             where = SourceLine(file, text.count("\n", 0, token.start()) + 1)
-            raise BridgeError(f"the IR nests more than {MOST_NESTING} brackets deep", where=where)
+            raise BridgeError(f"the IR nests more than {MAX_NESTING} brackets deep", where=where)
 
 
 def parse_module(text: str, file: str = "<text>") -> ir.Operation:

@@ -17,7 +17,7 @@ from bridge.ops.definition import OpDefinition, unbind, written_arguments
 from bridge.ops.lists import operand_values, result_types
 from bridge.ops.opaque import Opaque, opaque_kind, type_parameters
 
-_MOST_REMEMBERED = 100_000
+_MAX_REMEMBERED = 100_000
 _EXAMPLE_SIZE = 1009  # For every dynamic size, so that any two may turn out equal.
 _NUMBER_DTYPES = (
     (bool | torch.SymBool, torch.bool),
@@ -112,7 +112,7 @@ def attach_verifier(definition: OpDefinition) -> None:
                 cause = error.cause if isinstance(error, BridgeError) else summary(error)
                 op.location.emit_error(f"'{definition.name}': {cause}")
                 return False
-            if len(verified) >= _MOST_REMEMBERED:
+            if len(verified) >= _MAX_REMEMBERED:
                 verified.clear()
             verified.add(key)
             return True

@@ -16,11 +16,9 @@ from torch_mlir import ir
 from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram, stablehlo_version
 from bridge.adapters.mlir import stablehlo
 from bridge.adapters.torch import is_plain, likeness, storage_key
-from bridge.capture.exporting import require_dense_cpu
+from bridge.capture.adopt import require_dense_cpu
 from bridge.errors import BridgeError, SourceLine, summary
-from bridge.ir.disk_cache import Entry
 from bridge.ir.dtypes import describe, to_numpy
-from bridge.ir.timing import stage
 from bridge.ir.walk import main_function, walk
 from bridge.kernels import Library, library_for
 from bridge.kernels.threads import thread_count
@@ -31,6 +29,8 @@ from bridge.ops.verifier import tensor_of
 from bridge.runtime.callbacks import RAISED, activity, enable_callbacks, take_exception
 from bridge.runtime.mailbox import MailedProgram
 from bridge.runtime.memory import release_free_memory, require_memory
+from bridge.support.disk_cache import Entry
+from bridge.support.timing import stage
 
 _LARGEST_CACHED = 64 << 20  # Bytes. A larger program has its weights inline.
 _QUICKEST_CACHED = 0.05  # Seconds.

@@ -12,7 +12,7 @@ from bridge.ir.dtypes import to_numpy, torch_dtype
 from bridge.ir.walk import walk
 from bridge.runtime.executable import Executable
 
-_MOST_KEPT = 512
+_MAX_KEPT = 512
 _by_text: dict[str, Executable] = {}
 
 
@@ -43,7 +43,7 @@ def evaluate(op: ir.Operation, inputs: Mapping[ir.Value, np.ndarray]) -> list[np
     module = _alone(op, list(inputs))
     text = str(module)
     if text not in _by_text:
-        if len(_by_text) >= _MOST_KEPT:
+        if len(_by_text) >= _MAX_KEPT:
             _by_text.clear()
         _by_text[text] = Executable(module.operation)
     tensors = [_tensor(array, torch_dtype(value.type.element_type)) for value, array in inputs.items()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,9 @@ from torch_mlir import ir
 from bridge.adapters.jax import XlaError
 from bridge.adapters.jax_mesh import compile_partitioned
 from bridge.adapters.torch_deferred import Deferred
-from bridge.capture.exporting import require_dense_cpu
-from bridge.errors import BridgeError, BridgeWarning, summary, user_line
+from bridge.capture.adopt import require_dense_cpu
+from bridge.errors import BridgeError, summary, warn
 from bridge.ir.dtypes import numpy_dtype
-from bridge.ir.timing import stage
 from bridge.ir.walk import main_function, walk
 from bridge.ops.effects import new_seed
 from bridge.ops.splitting import SPLIT
@@ -27,6 +25,7 @@ from bridge.runtime.exchange import exchanging_with, to_jax, to_torch
 from bridge.runtime.executable import Callee, portable_artifact, refuse_aliases
 from bridge.runtime.memory import require_memory
 from bridge.runtime.mesh import Mesh
+from bridge.support.timing import stage
 
 _AXIS = "devices"
 _CPU = torch.device("cpu")
@@ -34,7 +33,7 @@ _CPU = torch.device("cpu")
 
 def _warn_unsplit(reason: str) -> None:
     message = f"{reason}, so every device does all the work"
-    warnings.warn_explicit(message, BridgeWarning, *(user_line() or (__file__, 0)))
+    warn(message)
 
 
 class MeshExecutable(Callee):

@@ -12,14 +12,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from bridge.errors import BridgeError
-from bridge.ir.files import write_atomically
 from bridge.runtime.memory import format_bytes, machine_memory
+from bridge.support.files import write_atomically
 
 FORMAT, VERSION = "hlo-bridge program", 1
 MANIFEST, HYBRID, PORTABLE, WEIGHTS = "manifest.json", "program.mlir", "program.stablehlo", "weights.safetensors"
-MOST_BYTES = {MANIFEST: 16 << 20, HYBRID: 1 << 30, PORTABLE: 1 << 30}
+MAX_BYTES = {MANIFEST: 16 << 20, HYBRID: 1 << 30, PORTABLE: 1 << 30}
 _HEADER_BYTES = 30  # A member's local header, up to its name.
-_MOST_DIRECTORY_BYTES = 1 << 17
+_MAX_DIRECTORY_BYTES = 1 << 17
 _ZIP_ERRORS = (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError, struct.error)
 
 
@@ -29,7 +29,7 @@ def damaged(path: str, detail: str) -> BridgeError:
 
 def require_size(path: str, name: str, size: int) -> None:
     # Reading the weights holds their bytes and their tensors at once.
-    limit = MOST_BYTES.get(name, machine_memory() // 2)
+    limit = MAX_BYTES.get(name, machine_memory() // 2)
     if size > limit:
         cause = f"{name} in {path} is too large: {format_bytes(size)}, where the limit is {format_bytes(limit)}"
         raise BridgeError(cause, fix="use more memory" if name == WEIGHTS else "make large constants into buffers")
@@ -62,7 +62,7 @@ def is_saved_program(path: str) -> bool:
 class _Metered(io.BufferedReader):
     """zipfile reads and indexes a directory of any claimed size, so reads are capped until it has."""
 
-    most: int | None = _MOST_DIRECTORY_BYTES
+    most: int | None = _MAX_DIRECTORY_BYTES
 
     def read(self, size: int | None = -1, /) -> bytes:
         if self.most is not None and size is not None and size > self.most:

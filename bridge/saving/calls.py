@@ -13,7 +13,7 @@ from bridge.capture.convention import Convention, Template
 from bridge.errors import BridgeError
 from bridge.ir.dtypes import DTYPES
 
-MOST_DEPTH = 32
+MAX_DEPTH = 32
 _KINDS = {
     kind.name.lower(): kind
     for kind in (
@@ -42,8 +42,8 @@ def _encoded(value: Any, holes: dict[int, int], depth: int = 0) -> Any:
     def inner(item: Any) -> Any:
         return _encoded(item, holes, depth + 1)
 
-    if depth > MOST_DEPTH:
-        raise BridgeError(f"the results nest more than {MOST_DEPTH} deep", fix="return a flatter structure")
+    if depth > MAX_DEPTH:
+        raise BridgeError(f"the results nest more than {MAX_DEPTH} deep", fix="return a flatter structure")
     if id(value) in holes:
         return {"result": holes[id(value)]}
     if type(value) in (type(None), bool, int, str):
@@ -68,8 +68,8 @@ def _decoded(data: Any, holes: list[torch.Tensor], depth: int = 0) -> Any:
     def inner(item: Any) -> Any:
         return _decoded(item, holes, depth + 1)
 
-    if depth > MOST_DEPTH:
-        raise Malformed(f"its results nest more than {MOST_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise Malformed(f"its results nest more than {MAX_DEPTH} deep")
     if data is None or isinstance(data, bool | int | str):
         return data
     ((tag, content),) = data.items()

@@ -15,7 +15,7 @@ from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 from dialects.quantum import branches
 from dialects.quantum.checks import check_wires
-from dialects.quantum.register import MOST_SIMULATED, PAIR, REGISTER, Layout
+from dialects.quantum.register import MAX_SIMULATED, PAIR, REGISTER, Layout
 from dialects.quantum.simulator import Simulator
 from dialects.quantum.steps import Step, Wire
 
@@ -108,7 +108,7 @@ def _simulator(make: SimulatorClass, kind: ir.Type) -> Simulator:
     layout = Layout.of_type(kind)
     if None in layout.batch:
         raise BridgeError("a register's batch size is dynamic", fix="export this stage with a fixed batch size")
-    if layout.qubits > MOST_SIMULATED:
+    if layout.qubits > MAX_SIMULATED:
         layout.require_memory()
     return make(layout, _halves(kind))
 

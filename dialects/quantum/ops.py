@@ -12,7 +12,7 @@ from bridge import BridgeError, ext
 from dialects.quantum import eager, tape, validation
 from dialects.quantum.gates import GATES, Gate
 from dialects.quantum.library import Kernel, define
-from dialects.quantum.register import MOST_SIMULATED, REGISTER, Layout
+from dialects.quantum.register import MAX_SIMULATED, REGISTER, Layout
 
 Tensor = torch.Tensor
 Wires = Sequence[Any]
@@ -58,7 +58,7 @@ def _fake_alloc(qubits: int, batch: int | None, dtype: torch.dtype | None) -> Te
 def _alloc(qubits: int, batch: int | None, dtype: torch.dtype | None) -> Tensor:
     tape.refuse("alloc")
     layout = Layout(qubits, dtype or torch.complex128, () if batch is None else (batch,))
-    layout.require_memory(_EAGER_STATES if qubits <= MOST_SIMULATED else 1)
+    layout.require_memory(_EAGER_STATES if qubits <= MAX_SIMULATED else 1)
     q = torch.zeros(layout.shape, dtype=layout.real)
     q[..., 0, 0] = 1
     return q
@@ -121,8 +121,8 @@ def _check_pauli_rot(layout: Layout, angle: Tensor, word: str, wires: Wires) -> 
 
 def _check_unitary(layout: Layout, matrix: Tensor, wires: Wires) -> None:
     validation.wires(layout, wires)
-    if len(wires) > validation.MOST_UNITARY_WIRES:
-        raise BridgeError(f"a matrix acts on at most {validation.MOST_UNITARY_WIRES} wires", fix="write it as gates")
+    if len(wires) > validation.MAX_UNITARY_WIRES:
+        raise BridgeError(f"a matrix acts on at most {validation.MAX_UNITARY_WIRES} wires", fix="write it as gates")
     validation.batched(layout, f"the matrix for {len(wires)} wires", matrix, [2 ** len(wires)] * 2)
 
 

@@ -11,7 +11,7 @@ import torch
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 
-MOST_SIMULATED = 40
+MAX_SIMULATED = 40
 """A larger register can only be exported. Its fake tensor has a stand-in shape, since the true size would overflow."""
 
 _STAND_IN = 3
@@ -30,7 +30,7 @@ class Layout:
         if len(shape) in (2, 3) and dtype in (torch.float32, torch.float64):
             # Dynamo makes every size symbolic, but these two are fixed.
             rows, columns = int(shape[-2]), int(shape[-1])
-            if columns == _STAND_IN and rows > MOST_SIMULATED:
+            if columns == _STAND_IN and rows > MAX_SIMULATED:
                 return Layout(rows, dtype.to_complex(), tuple(shape[:-2]))
             if columns == 2 and rows > 1 and rows.bit_count() == 1:
                 return Layout(rows.bit_length() - 1, dtype.to_complex(), tuple(shape[:-2]))
@@ -63,7 +63,7 @@ class Layout:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return (*self.batch, *((self.qubits, _STAND_IN) if self.qubits > MOST_SIMULATED else (2**self.qubits, 2)))
+        return (*self.batch, *((self.qubits, _STAND_IN) if self.qubits > MAX_SIMULATED else (2**self.qubits, 2)))
 
     @property
     def copies(self) -> int:

@@ -22,7 +22,7 @@ ENTRIES = 8
 """A matrix is its four entries, row by row, each as its real and imaginary part. One of 4×4 counts as four."""
 
 _LARGEST_SOURCE = 1 << 16
-_MOST_SELECTED = 8  # XLA fuses so many choices into one step.
+_MAX_SELECTED = 8  # XLA fuses so many choices into one step.
 
 
 def integer_table(rows: Sequence[Sequence[Wire]], width: int) -> hlo.Tensor:
@@ -33,7 +33,7 @@ def integer_table(rows: Sequence[Sequence[Wire]], width: int) -> hlo.Tensor:
     table = hlo.constant(codes)
     if not late:
         return table
-    if len(late) > _MOST_SELECTED:
+    if len(late) > _MAX_SELECTED:
         return hlo.select(table < 0, hlo.gather(hlo.stack(late), [hlo.constant(np.maximum(-1 - codes, 0))]), table)
     for entry in late:
         table = hlo.select(hlo.constant(codes == places[id(entry)]), entry, table)

@@ -153,7 +153,7 @@ def _shifted(angle: Any, offsets: Any, position: int) -> Any:
 
 def with_shifts(graph: fx.Graph, wanted: Sequence[bool]) -> fx.Graph:
     while True:
-        unroller = _Unroller(roles := ext.find_roles(graph, [ext.Role(flag) for flag in wanted]))
+        unroller = _Unroller(roles := ext.analyze_activity(graph, [ext.Activity(flag) for flag in wanted]))
         unrolled = unroller.finish(unroller.run(graph))
         if not unroller.has_unrolled:
             return _Shifter(graph, roles).graph

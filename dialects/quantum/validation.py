@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from bridge import BridgeError, ext
-from dialects.quantum.register import MOST_SIMULATED, Layout
+from dialects.quantum.register import MAX_SIMULATED, Layout
 
-MOST_UNITARY_WIRES = 12
+MAX_UNITARY_WIRES = 12
 IMPOSSIBLE = "postselection on an impossible outcome"
 NOT_UNITARY = "the matrix is not unitary"
 NOT_NORMALISED = "the amplitudes are not normalised"
@@ -83,6 +83,6 @@ def shots(count: int | None) -> None:
 
 def outcomes(count: int) -> int:
     """The size of a readout over so many wires."""
-    if count > MOST_SIMULATED:
+    if count > MAX_SIMULATED:
         raise BridgeError(f"a readout of {count} wires has 2^{count} entries", fix="read fewer wires, or use sample")
     return 2**count

@@ -53,7 +53,7 @@ def _(out: Any, seeds: Any, rounds: int) -> None:
 def _seconds(function: Callable[..., Any], *args: Any) -> float:
     compiled, seeds = (
         bridge.compile(lambda x: function(x, *args)),
-        torch.full([k.MOST_THREADS], 0.5, dtype=torch.float64),
+        torch.full([k.MAX_THREADS], 0.5, dtype=torch.float64),
     )
     return min(timeit.repeat(lambda: compiled(seeds), number=1, repeat=8))
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 _EPSILON = float(np.finfo(np.float64).eps)
-_MOST_STEPS_PER_VALUE = 60
+_MAX_STEPS_PER_VALUE = 60
 _BALANCING_SWEEPS = 8
 Pair = tuple[Array, Array]
 
@@ -80,7 +80,7 @@ def _schur(a: Array) -> tuple[Array, Array, Array]:
         return deflated(h), basis, count + 1
 
     def is_going(state: tuple[Array, Array, Array]) -> Array:
-        return (state[0].diagonal(-1) != 0).any() & (state[2] < _MOST_STEPS_PER_VALUE * len(a))
+        return (state[0].diagonal(-1) != 0).any() & (state[2] < _MAX_STEPS_PER_VALUE * len(a))
 
     h, basis = _hessenberg(a)
     h, basis, _ = lax.while_loop(is_going, step, (deflated(h), basis, jnp.array(0)))

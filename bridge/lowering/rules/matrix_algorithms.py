@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_MOST_SWEEPS = 40
+_MAX_SWEEPS = 40
 _TAYLOR_TERMS = 16
 
 
@@ -140,7 +140,7 @@ def _sweeps(rotate: Any, a: Array) -> tuple[Array, Array]:
         return *lax.fori_loop(0, size, one_round, (*state[:2], jnp.array(False))), state[3] + 1
 
     start: Any = (a, jnp.eye(size, dtype=a.dtype), jnp.array(True), jnp.array(0))
-    return lax.while_loop(lambda state: state[2] & (state[3] < _MOST_SWEEPS), sweep, start)[:2]
+    return lax.while_loop(lambda state: state[2] & (state[3] < _MAX_SWEEPS), sweep, start)[:2]
 
 
 def eigh(a: Array) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from dialects.quantum.checks import check_wires
 from dialects.quantum.gates import GATES
 from dialects.quantum.register import Layout
 
-MOST_CONTROLS = 12  # With no spare qubits, each control doubles the number of gates.
+MAX_CONTROLS = 12  # With no spare qubits, each control doubles the number of gates.
 _WIDE_GATE_COST = 10
 _Key = tuple[str, int, bool]
 _PHASES = {"z": math.pi, "s": math.pi / 2, "t": math.pi / 4}
@@ -152,10 +152,8 @@ def decomposed(call: Call, gates: frozenset[str], title: str | None = None) -> l
     """Calls of `gates`, with no modifiers. Angles must be numbers or real tensors; `title` is for messages."""
     start = _normal(call)
     subject = (title or call.name) + (f" under {len(call.controls)} more controls" if call.controls else "")
-    if len(start.controls) > MOST_CONTROLS:
-        raise BridgeError(
-            f"cannot decompose {subject}", fix=f"use spare qubits to stay within {MOST_CONTROLS} controls"
-        )
+    if len(start.controls) > MAX_CONTROLS:
+        raise BridgeError(f"cannot decompose {subject}", fix=f"use spare qubits to stay within {MAX_CONTROLS} controls")
     plan = _plan(_key(start), gates)
     if _key(start) not in plan:
         cause = f"{subject} cannot be written in the gates {', '.join(sorted(gates))}"

@@ -273,7 +273,7 @@ def _wrapped(main: ir.Operation, ops: ForeignOps) -> str:
             del main.attributes[key]
     main.attributes["sym_name"] = ir.StringAttr.get("circuit")
     main.attributes["quantum.node"] = ir.UnitAttr.get()
-    text = ops.spelled_out(main.get_asm(use_local_scope=True, use_name_loc_as_prefix=True, assume_verified=True))
+    text = ops.expand_inplace(main.get_asm(use_local_scope=True, use_name_loc_as_prefix=True, assume_verified=True))
     text = _STRING_OR_REGISTER.sub(lambda match: match[1] or "!quantum.reg", text)
     arguments, results = [f"%arg{k}" for k in range(len(kind.inputs))], [f"%r{k}" for k in range(len(kind.results))]
     return _MODULE.format(

@@ -26,7 +26,7 @@ class ForeignOps:
         op = ir.Operation.create(_STAND_IN, results=types, operands=list(operands), attributes=attributes)
         return list(op.results)[: len(results)]
 
-    def spelled_out(self, text: str) -> str:
+    def expand_inplace(self, text: str) -> str:
         def line(match: re.Match[str]) -> str:
             spelling, has_results = self._spellings[int(match[4])]
             return match[1] + f"{match[2]} = " * has_results + spelling(*_VALUE.findall(match[3]))

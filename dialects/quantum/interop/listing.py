@@ -23,7 +23,7 @@ _RESERVED = frozenset(
         imag sizeof""",
     )
 )
-_MOST_NESTED_TESTS = 4
+_MAX_NESTED_TESTS = 4
 
 
 def _block(heading: str, body: Sequence[str], otherwise: Sequence[str] = ()) -> list[str]:
@@ -40,7 +40,7 @@ def _branching(condition: Any, yes: list[str], no: list[str]) -> list[str]:
     """Qiskit reads only conditions on one bit, so a short formula becomes nested branches."""
     if not isinstance(condition, Expression):
         return yes if condition else no
-    match condition.logic if len(condition.text) < 200 and _test_count(condition) <= _MOST_NESTED_TESTS else ():
+    match condition.logic if len(condition.text) < 200 and _test_count(condition) <= _MAX_NESTED_TESTS else ():
         case ("not", a):
             return _branching(a, no, yes)
         case ("and", a, b):

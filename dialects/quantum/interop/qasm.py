@@ -21,7 +21,7 @@ from dialects.quantum.interop.listing import Listing
 from dialects.quantum.moves import remove_last_clones
 from dialects.quantum.register import Layout
 
-MOST_STEPS, MOST_INPUTS = 2_000_000, 100_000
+MAX_STEPS, MAX_INPUTS = 2_000_000, 100_000
 _LONGEST_EXPRESSION = 4000  # Text doubles wherever a value is used twice, so longer ones go into variables.
 _READOUTS = ("expval", "var", "expval_z", "probs", "sample", "counts")
 _INSTEAD = {
@@ -75,8 +75,8 @@ class _Writer:
         self.values.update(zip(block.arguments, arguments, strict=True))
         *ops, end = ext.operations(block)
         self.steps += len(ops) + 1
-        if self.steps > MOST_STEPS:
-            raise BridgeError(f"unrolling the program takes over {MOST_STEPS} steps", fix="use shorter loops")
+        if self.steps > MAX_STEPS:
+            raise BridgeError(f"unrolling the program takes over {MAX_STEPS} steps", fix="use shorter loops")
         for op in ops:
             with ext.before(op):
                 self.values.update(zip(op.results, self._op(op), strict=True))
@@ -352,7 +352,7 @@ def _inputs(out: Listing, argument: ir.Value) -> np.ndarray:
 def write(module: ir.Operation) -> str:
     remove_last_clones(module)
     block = _body(ext.main_function(module))
-    if sum(math.prod(argument.type.shape) for argument in block.arguments) > MOST_INPUTS:
-        raise BridgeError(f"the program has over {MOST_INPUTS} numbers as inputs", fix=expressions.BIND)
+    if sum(math.prod(argument.type.shape) for argument in block.arguments) > MAX_INPUTS:
+        raise BridgeError(f"the program has over {MAX_INPUTS} numbers as inputs", fix=expressions.BIND)
     writer = _Writer(is_bound=not len(block.arguments))
     return writer.finish(writer.block(block, [_inputs(writer.out, argument) for argument in block.arguments]))

@@ -19,15 +19,15 @@ from dialects.quantum.native import support, tiles
 from dialects.quantum.native.bases import Basis
 from dialects.quantum.native.dense import sweep_gate
 from dialects.quantum.native.numbers import next_around, parity, spread_around
-from dialects.quantum.native.plans import MOST_GATES, PLAN_WORDS, Plan
+from dialects.quantum.native.plans import MAX_GATES, PLAN_WORDS, Plan
 from dialects.quantum.native.start import write_start
-from dialects.quantum.native.state import ENTRY_WORDS, MOST_QUEUED, Machine, State, summed_in_shares
+from dialects.quantum.native.state import ENTRY_WORDS, MAX_QUEUED, Machine, State, summed_in_shares
 from dialects.quantum.native.tiles import PLACED_WORDS, RUN_BITS, Tile
 from dialects.quantum.schedule import ENTRIES
 
 _FLIPS = (layout.FLIP, layout.SECOND_FLIP)
 _SIGNS = range(layout.SIGN, layout.MASKS)
-_MOST_SKIPPED = 40
+_MAX_SKIPPED = 40
 _FEWEST_PLANNED, _SPARSEST_PLANNED, _SPARSEST_TILED = 5, 2, 32
 
 
@@ -77,7 +77,7 @@ def _choose(state: State, basis: Basis, pending: Pointer, count: k.Variable, cho
     taken, skipped = k.variable(0), k.variable(0)
     with k.loop(count.get()) as position:
         entry = Pointer.at(pending[position], torch.int64)
-        is_free, other = k.variable((skipped < _MOST_SKIPPED) & (taken < MOST_GATES)), k.variable(skipped.get())
+        is_free, other = k.variable((skipped < _MAX_SKIPPED) & (taken < MAX_GATES)), k.variable(skipped.get())
         with k.repeat_while(lambda: is_free & (other > 0)):
             other.set(other - 1)
             is_free.set(~_must_keep_order(Pointer.at(pending[other], torch.int64), entry))
@@ -109,7 +109,7 @@ def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) 
     bits, basis = k.minimum(k.trailing_zeros(state.vectors), most), Basis(machine, most)
     with k.loop(RUN_BITS) as bit:
         basis.include(machine.lanes << bit)
-    chosen, gates = k.allocate(MOST_GATES, torch.int64), k.allocate(MOST_GATES * PLACED_WORDS, torch.int64)
+    chosen, gates = k.allocate(MAX_GATES, torch.int64), k.allocate(MAX_GATES * PLACED_WORDS, torch.int64)
     taken = _choose(state, basis, pending, count, chosen)
     with k.loop(bits) as bit:
         basis.include(machine.lanes << bit)
@@ -133,7 +133,7 @@ def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) 
 
 
 def _in_passes(state: State, sums: Pointer) -> None:
-    pending, count = k.allocate(MOST_QUEUED, torch.int64), k.variable(state.header[layout.QUEUED])
+    pending, count = k.allocate(MAX_QUEUED, torch.int64), k.variable(state.header[layout.QUEUED])
     with k.loop(count.get()) as number:
         pending[number] = (state.queue + number * ENTRY_WORDS).address
     with k.repeat_while(lambda: count > 0):

@@ -23,12 +23,12 @@ from dialects.quantum.native.tiles import COUNT, EXTRA, RUN_BITS, Tile, entry_of
 READS_HOME, WRITES_HOME = EXTRA + 1, EXTRA + 2
 """A sweep of phases can also be what copies a tile out of the register, or back."""
 
-_MOST_BITS, _MOST_TILE_BITS = 10, 16
+_MAX_BITS, _MAX_TILE_BITS = 10, 16
 _BLOCK = 1 << RUN_BITS
 _RANK, _FILLED, _MEMBERS = range(3)
-_WITHIN_BLOCK = _MEMBERS + _MOST_BITS
+_WITHIN_BLOCK = _MEMBERS + _MAX_BITS
 _CARRIES = _WITHIN_BLOCK + _BLOCK
-TABLE_WORDS = _CARRIES + _MOST_TILE_BITS
+TABLE_WORDS = _CARRIES + _MAX_TILE_BITS
 _ENTRIES_TO_VECTORS = 3  # Filling a table must cost less than using it.
 
 
@@ -43,9 +43,9 @@ class Tables:
 
     @staticmethod
     def bits_for(machine: Machine, vectors: Value) -> Value:
-        most = min((machine.tuning.table // (2 * machine.tuning.vector_bytes)).bit_length() - 1, _MOST_BITS)
+        most = min((machine.tuning.table // (2 * machine.tuning.vector_bytes)).bit_length() - 1, _MAX_BITS)
         fitting = k.minimum(k.trailing_zeros(vectors) - _ENTRIES_TO_VECTORS, most)
-        return k.maximum(fitting, 1 + layout.MOST_CONTROLS)
+        return k.maximum(fitting, 1 + layout.MAX_CONTROLS)
 
     def record(self, number: Value) -> Pointer:
         return self.records + number * TABLE_WORDS

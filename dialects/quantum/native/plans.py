@@ -22,9 +22,9 @@ from dialects.quantum.native.tiles import COUNT, ENTRY, EXTRA, LANE_FLIP, PLACED
 from dialects.quantum.schedule import ENTRIES
 from dialects.quantum.steps import Nature
 
-MOST_GATES = 256
-_MOST_DIAGONALS = 2 * MOST_GATES  # A gate is one, or has one on each side.
-_MOST_SWEEPS = 2 * MOST_GATES + 2
+MAX_GATES = 256
+_MAX_DIAGONALS = 2 * MAX_GATES  # A gate is one, or has one on each side.
+_MAX_SWEEPS = 2 * MAX_GATES + 2
 _DIAGONAL_WORDS = layout.MATRIX + ENTRIES
 
 (
@@ -38,10 +38,10 @@ _DIAGONAL_WORDS = layout.MATRIX + ENTRIES
     _MOVED_LANES,
     _SWEEPS,
 ) = range(9)
-_DIAGONALS = _SWEEPS + _MOST_SWEEPS * PLACED_WORDS
-_MADE = _DIAGONALS + _MOST_DIAGONALS * PLACED_WORDS
-_TABLES = _MADE + _MOST_DIAGONALS * _DIAGONAL_WORDS
-PLAN_WORDS = _TABLES + _MOST_DIAGONALS * TABLE_WORDS
+_DIAGONALS = _SWEEPS + _MAX_SWEEPS * PLACED_WORDS
+_MADE = _DIAGONALS + _MAX_DIAGONALS * PLACED_WORDS
+_TABLES = _MADE + _MAX_DIAGONALS * _DIAGONAL_WORDS
+PLAN_WORDS = _TABLES + _MAX_DIAGONALS * TABLE_WORDS
 _CACHE_LINE = 64
 
 
@@ -109,7 +109,7 @@ class Plan:
         """Share these sweeps, which are rotations, out into groups. One that is left alone stays as it is."""
         head = k.variable(first)
         with k.repeat_while(lambda: head < stop):
-            gates = [self._sweep(k.minimum(head + j, stop - 1)) for j in range(rotations.MOST_AT_ONCE)]
+            gates = [self._sweep(k.minimum(head + j, stop - 1)) for j in range(rotations.MAX_AT_ONCE)]
             a, b, c = (gate[layout.FLIP] for gate in gates)
             has_three = (c != a) & (c != b) & (c != a ^ b) & (stop - head != 4)
             count = k.select(a == b, 1, k.select(has_three, 3, 2))
@@ -217,7 +217,7 @@ class Plan:
         return (self._first_histogram + histograms) * (self.machine.halves - 1)
 
     def run(self, tile: Pointer, found: Pointer) -> None:
-        machine, tables, positions = self.machine, self._tables, k.allocate(_MOST_DIAGONALS, torch.int64)
+        machine, tables, positions = self.machine, self._tables, k.allocate(_MAX_DIAGONALS, torch.int64)
         with k.loop(self.words[_SWEEP_COUNT]) as number:
             sweep, sums = self._sweep(number), found + number * ENTRIES
             with k.when(sweep[SWEEP] == int(_Sweep.DENSE)):

@@ -108,7 +108,7 @@ def _append(state: State, row: Pointer, flip: Value, matrix: Pointer, level: Val
     entry[layout.FLIP], entry[layout.SECOND_FLIP], entry[layout.SIGN] = flip, 0, state.signs[target]
     entry[layout.SLOT], entry[layout.NATURE], entry[layout.LEVEL] = slot, row[schedule.NATURE], level
     entry[layout.CONTROL_COUNT] = k.count_ones(controls)
-    for j in range(layout.MOST_CONTROLS):
+    for j in range(layout.MAX_CONTROLS):
         entry[layout.CONTROLS + j] = k.select(controls == 0, ONE, combined(state.signs, lowest_bit(controls)))
         controls &= controls - 1
     store_matrix(load_matrix(matrix), matrix_of(entry))

@@ -20,7 +20,7 @@ from dialects.quantum.native.tiles import COUNT, EXTRA, LANE_FLIP, PLACED_WORDS,
 from dialects.quantum.schedule import ENTRIES
 from dialects.quantum.steps import Nature
 
-MOST_AT_ONCE = 3
+MAX_AT_ONCE = 3
 _TANGENT, _COSINE, _TWIST = range(3)
 _LEAST_COSINE = 1e-6  # Three tangents multiply before the cosines bring them back, in float32 too.
 _NEGLIGIBLE = 1e-100
@@ -128,7 +128,7 @@ def _sweep(tile: Tile, gates: list[Pointer], crosses_lanes: bool, sums: Pointer)
 @k.function
 def sweep_rotations(machine: Machine, tile: Pointer, first: Pointer, sums: Pointer) -> None:
     """The gates share no wire, and their flips of whole vectors are independent."""
-    for count in range(2, MOST_AT_ONCE + 1):
+    for count in range(2, MAX_AT_ONCE + 1):
         with k.when(first[COUNT] == count):
             gates, flips = [first + j * PLACED_WORDS for j in range(count)], k.constant(0)
             for gate in gates:

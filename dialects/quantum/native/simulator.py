@@ -42,7 +42,7 @@ def _wire_vector(wires: Sequence[Wire]) -> Tensor:
 
 
 class NativeSimulator(Simulator):
-    most_controls = state.MOST_CONTROLS
+    most_controls = state.MAX_CONTROLS
     skips_steps = True
 
     def __init__(self, layout: Layout, halves: int) -> None:
@@ -51,7 +51,7 @@ class NativeSimulator(Simulator):
         self.vectors = max(2**layout.qubits // self.machine.lanes, 2**state.BLOCK_BITS)
         self._plans = 2 * TUNING.vector_bytes * self.vectors >= min(TUNING.planned, TUNING.tile // halves)
         is_tiled = self.vectors > self.machine.tile_vectors
-        self.capacity = state.MOST_QUEUED if is_tiled else _MIDDLING_QUEUE * halves if self._plans else _SHORT_QUEUE
+        self.capacity = state.MAX_QUEUED if is_tiled else _MIDDLING_QUEUE * halves if self._plans else _SHORT_QUEUE
 
     @property
     def storage_type(self) -> ir.Type:

@@ -26,18 +26,18 @@ ONE = 1 << 62
 """A bit that counts as set in every index. In a wire's `signs` it inverts the wire."""
 
 # A gate in the queue. A diagonal one has no flip. One on two wires has no controls.
-MOST_CONTROLS = 3
+MAX_CONTROLS = 3
 FLIP, SECOND_FLIP, SIGN, CONTROLS = range(4)
-SECOND_SIGN, MASKS = CONTROLS, CONTROLS + MOST_CONTROLS
+SECOND_SIGN, MASKS = CONTROLS, CONTROLS + MAX_CONTROLS
 CONTROL_COUNT, SLOT, NATURE, LEVEL, MATRIX = range(MASKS, MASKS + 5)
 """Gates can run in order of their levels. Within one, the diagonal gates come first, and the others share no wire."""
 ENTRY_WORDS = MATRIX + 32
-MOST_QUEUED = 512
+MAX_QUEUED = 512
 
 BLOCK_BITS = 3
 """Readouts take so many bits' worth of vectors at a time. A smaller register is padded."""
 _LEAST_TILE = 16  # Vectors: room for a run and a gate on two wires.
-_MOST_SHARES, _LEAST_SHARES = 64, 8
+_MAX_SHARES, _LEAST_SHARES = 64, 8
 _SUMS_IN_ALL_SHARES = 1 << 16
 
 
@@ -188,7 +188,7 @@ def summed_in_shares(
 
     with k.when(most_shares > 1):
         affordable = k.maximum(_SUMS_IN_ALL_SHARES // (stride + 1), _LEAST_SHARES)
-        shares = 1 << (63 - k.unary("ctlz", k.minimum(k.minimum(most_shares, _MOST_SHARES), affordable)))
+        shares = 1 << (63 - k.unary("ctlz", k.minimum(k.minimum(most_shares, _MAX_SHARES), affordable)))
         partial = zeroed(shares * stride)
         k.parallel(shares, run, count, shares, partial, stride, *args)
         with k.loop(shares) as share, k.loop(width) as position:

@@ -13,7 +13,7 @@ from dialects.quantum.native import state as layout
 from dialects.quantum.native import support
 from dialects.quantum.native.numbers import Accumulator, Complex
 from dialects.quantum.native.state import WIRES, Machine, State, for_each_copy, summed_in_shares
-from dialects.quantum.validation import MOST_UNITARY_WIRES
+from dialects.quantum.validation import MAX_UNITARY_WIRES
 
 _LARGEST_THREADED_COTANGENT = 1 << 12
 
@@ -145,7 +145,7 @@ class _Isometry:
         self._entries = frame.operand(2, torch.float64) + 2 * (copy % shape[0]) * self.rows * self.columns
         rest = self.walk.qubits - self.walk.listed
         self.first, self._carries = ((1 << self.walk.listed) - self.rows) << rest, self.walk.carries(rest)
-        self.inputs = [k.allocate(2 << MOST_UNITARY_WIRES, torch.float64) for _ in state.halves]
+        self.inputs = [k.allocate(2 << MAX_UNITARY_WIRES, torch.float64) for _ in state.halves]
 
     def entry(self, row: Value, column: Value) -> Complex:
         return Complex.at(self._entries, row * self.columns + column)

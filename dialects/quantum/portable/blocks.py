@@ -15,7 +15,7 @@ from bridge import hlo
 from dialects.quantum import schedule as columns
 from dialects.quantum.portable.algebra import contract, repeat, take
 from dialects.quantum.portable.basis import Basis
-from dialects.quantum.portable.fusion import DEEPEST, blocks_of, wires_of
+from dialects.quantum.portable.fusion import MAX_DEPTH, blocks_of, wires_of
 from dialects.quantum.portable.stepping import Mixing, matrices_of
 from dialects.quantum.schedule import ENTRIES, Schedule, complex_entries
 from dialects.quantum.simulator import COTANGENT, STATE, Tensor
@@ -24,7 +24,7 @@ from dialects.quantum.steps import Step
 _WIDEST = 5
 _STEPS_PER_PASS = 3
 """What a block costs, in steps that are applied one by one."""
-_MOST_ENTRIES = 1 << 16
+_MAX_ENTRIES = 1 << 16
 """How many entries of blocks' matrices are multiplied out at once."""
 
 
@@ -40,14 +40,14 @@ class Blocks:
         self.variants = copies if any(map(_is_batched, steps)) else 1
         """How many matrices each block has."""
         # Multiplying out a block's matrix should cost no more than one step on the amplitudes that it serves.
-        affordable = (copies // self.variants << basis.qubits) // DEEPEST
+        affordable = (copies // self.variants << basis.qubits) // MAX_DEPTH
         self.width = min(_WIDEST, basis.inner // 2, (affordable.bit_length() - 1) // 2)
         blocks = blocks_of(steps, self.width) if self.width > 1 else []
         self.count = len(blocks)
         self.is_worthwhile = 0 < _STEPS_PER_PASS * self.count < len(steps) - 1
         if not self.is_worthwhile:
             return
-        batches = -(-self.count // max(1, _MOST_ENTRIES // (self.variants << 2 * self.width)))
+        batches = -(-self.count // max(1, _MAX_ENTRIES // (self.variants << 2 * self.width)))
         self.at_once, self.depth = -(-self.count // batches), max(map(len, blocks))
         members = np.full((batches * self.at_once, self.depth), -1)
         for row, block in zip(members, blocks, strict=False):

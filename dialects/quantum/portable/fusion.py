@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from dialects.quantum.steps import Step
 
-DEEPEST = 64
+MAX_DEPTH = 64
 """The most steps in a block."""
-_MOST_SKIPPED = 256
+_MAX_SKIPPED = 256
 """How far a block looks past the steps that it cannot take."""
 
 Wires = frozenset[Hashable]
@@ -41,7 +41,7 @@ def _with_single_wires_late(wires: Sequence[Wires]) -> Iterator[int]:
 def _next_block(pending: collections.deque[int], wires: Sequence[Wires], width: int) -> list[int]:
     block, skipped = [pending.popleft()], list[int]()
     used, closed = wires[block[0]], Wires()
-    while pending and len(used) <= width and len(block) < DEEPEST and len(skipped) < _MOST_SKIPPED:
+    while pending and len(used) <= width and len(block) < MAX_DEPTH and len(skipped) < _MAX_SKIPPED:
         own = wires[pending[0]]
         fits = len(used | own) <= width and closed.isdisjoint(own)
         if (not _are_known(own) and (skipped or not fits)) or (len(used) == width and used <= closed):

@@ -33,7 +33,7 @@ def tangled(qubits, batch=None):
     ("qubits", "batch", "angle_batch"), [(10, 3, (3,)), pytest.param(10, 64, (), marks=only_in_interop)]
 )
 def test_blocks_and_their_gradients_equal_eager(monkeypatch, qubits, batch, angle_batch):
-    monkeypatch.setattr(blocks, "_MOST_ENTRIES", 1 << 8 if angle_batch else 1 << 12)  # Several batches of blocks.
+    monkeypatch.setattr(blocks, "_MAX_ENTRIES", 1 << 8 if angle_batch else 1 << 12)  # Several batches of blocks.
     monkeypatch.setattr(blocks, "_STEPS_PER_PASS", 1)
     circuit = tangled(qubits, batch)
     compiled = bridge.compile(circuit, target="xla")

@@ -1,0 +1,145 @@
+"""Turning an `ExportedProgram` into a functional graph in this compiler's own form."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from bridge.adapters.torch import FakeTensor, pytree, storage_key
+from bridge.capture.convention import Convention, Template, named_leaves
+from bridge.capture.dynamic_shapes.size_rules import SizeRules
+from bridge.capture.dynamic_shapes.specs import size_rules
+from bridge.errors import BridgeError
+from bridge.graph.layouts import required_layouts
+from bridge.graph.nodes import GraphBuilder, all_nodes, drop_unused_operands, from_module, placeholders
+from bridge.graph.passes.counted_loops import with_counted_loops
+from bridge.graph.passes.functionalize import functionalize, has_mutation
+from bridge.graph.passes.inline_modes import without_modes
+from bridge.ops.dialects import graph_rewrites
+
+
+@dataclasses.dataclass
+class Captured:
+    """A functional graph. Its inputs are the call's tensors, then `weights`. Its outputs are the results, then the new
+    values of the inputs at the positions `written`."""
+
+    graph: fx.Graph
+    convention: Convention
+    weights: dict[str, torch.Tensor]
+    written: list[int]
+    source: fx.GraphModule | None
+    sizes: SizeRules | None = None
+    """Which sizes the graph holds for, if some are dynamic."""
+    depends_on_strides: bool = False
+    """Whether the program changes a tensor in place, or reads one by strides. Either depends on the inputs' own."""
+    is_inference_only: bool = False
+    """Whether PyTorch could trace it only with gradients off."""
+    layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
+    """The order in memory of the dimensions of those inputs whose strides the results depend on."""
+
+
+def is_dense_cpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def require_dense_cpu(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise BridgeError(f"{name} is a {type(tensor).__name__}, not a tensor", fix="wrap it in torch.as_tensor")
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise BridgeError(f"{name} is not a dense tensor on the CPU", fix="convert it with .cpu() or .to_dense()")
+
+
+def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
+    """A program that the user exported themselves."""
+    inputs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
+    stand_ins = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in inputs]
+    args, kwargs = pytree.tree_unflatten(stand_ins, exported.call_spec.in_spec)
+    names = exported.module_call_graph[0].signature.forward_arg_names or []
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    signature = inspect.Signature(parameters) if len(names) == len(args) + len(kwargs) else None
+    returned = [spec.arg for spec in exported.graph_signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    holes = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in returned]
+    results = Template.split(pytree.tree_unflatten(holes, exported.call_spec.out_spec))[1]
+    convention = Convention.of_call(signature, named_leaves(signature, args, kwargs), results)
+    captured = adopt(exported, convention, from_module(exported.graph_module), {}, {})
+    return dataclasses.replace(captured, sizes=size_rules(exported, captured.graph, convention.tensors))
+
+
+def _memory(tensor: torch.Tensor) -> tuple[object, ...]:
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _reads_memory(graph: fx.Graph) -> bool:
+    return any(re.search("as_strided|resize", str(node.target)) for node in all_nodes(graph))
+
+
+def _is_literal(node: fx.Node) -> bool:
+    return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+
+
+def adopt(
+    exported: torch.export.ExportedProgram,
+    convention: Convention,
+    original: fx.Graph,
+    known: Mapping[str, Any],
+    loose: Mapping[int, str],
+    autocast: torch.dtype | None = None,
+) -> Captured:
+    """Put the call's tensors first, make literals constants, and drop the weights that nothing reads."""
+    # torch.export passes some weights on as they are, and others as their `.data`.
+    names: dict[object, str] = {loose.get(id(t)) or _memory(t): name for name, t in known.items() if is_dense_cpu(t)}
+    names |= {id(tensor): name for name, tensor in known.items()}
+    stored = {**exported.constants, **exported.state_dict}
+    specs = dict(zip(placeholders(original), exported.graph_signature.input_specs, strict=True))
+    builder = GraphBuilder()
+    values: dict[fx.Node, Any] = {}
+    for node, spec in specs.items():
+        if spec.kind is InputKind.USER_INPUT:
+            values[node] = spec.arg.value if isinstance(spec.arg, ConstantArgument) else builder.copy(node, values.get)
+        elif not isinstance(stored.get(spec.target or ""), torch.Tensor):
+            cause = f"the exported program has an input of kind {spec.kind.name}"
+            raise BridgeError(cause, fix="pass it as torch.export.export returns it, without run_decompositions")
+    written_targets = {spec.target for spec in exported.graph_signature.output_specs if spec.target}
+    weights: dict[str, torch.Tensor] = {}
+    weight_nodes: dict[str, fx.Node] = {}
+    for node, spec in specs.items():
+        if node not in values and (spec.target in written_targets or (node.users and not _is_literal(node))):
+            tensor: Any = stored[spec.target or ""]
+            name = names.get(spec.target) or names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
+            if isinstance(tensor, FakeTensor):
+                raise BridgeError(f"the program keeps a tensor, {name}, from an earlier capture", fix="reset it")
+            if name not in weights:
+                weights[name], weight_nodes[name] = known.get(name, tensor), builder.copy(node, values.get)
+            values[node] = weight_nodes[name]
+    for node, spec in specs.items():
+        if node not in values and node.users:
+            values[node] = builder.add("get_attr", node.name, attribute=stored[spec.target or ""], val=node.meta["val"])
+    flat = builder.inline(original, [values.get(node) for node in specs])
+    targets = {spec.target or spec.arg.name: values.get(node) for node, spec in specs.items()}
+    results = []
+    for value, result in zip(flat, exported.graph_signature.output_specs, strict=True):
+        if result.kind is not OutputKind.USER_OUTPUT:
+            target = targets[result.target or ""]
+            builder.add("call_function", torch.ops.aten.copy_.default, (target, value), val=target.meta["val"])  # type: ignore[union-attr]
+        elif not isinstance(result.arg, ConstantArgument):
+            results.append(value)
+    plain = with_counted_loops(without_modes(builder.finish(results), autocast))
+    for rewrite in (drop_unused_operands, *graph_rewrites()):
+        rewrite(plain)
+    graph, written = functionalize(plain)
+    return Captured(
+        graph,
+        convention,
+        weights,
+        written,
+        exported.graph_module,
+        depends_on_strides=has_mutation(plain) or _reads_memory(plain),
+        layouts=required_layouts(plain),
+    )

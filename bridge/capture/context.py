@@ -1,0 +1,41 @@
+"""The state of the capture that this thread is running."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+
+class CaptureContext(threading.local):
+    """All that the parts of a capture share. Each thread has its own, and `using` is the one way to change it."""
+
+    is_recording = False
+    """Whether the user's code is running under the capture's modes."""
+    fakes: Mapping[int, torch.Tensor] | None = None
+    """The fake that stands for each real tensor of a closure, a global or an attribute, by that tensor's id."""
+    modules: Sequence[torch.nn.Module] = ()
+    """The modules that the program can reach."""
+    rehearsal: Any = None
+    """While a region runs on fake tensors outside the trace, the collector of its free values."""
+
+    @contextlib.contextmanager
+    def using(self, **fields: Any) -> Iterator[None]:
+        """Set these fields for the enclosed code."""
+        outer = {name: getattr(self, name) for name in fields}
+        vars(self).update(fields)
+        try:
+            yield
+        finally:
+            vars(self).update(outer)
+
+
+context = CaptureContext()
+
+
+def is_capturing() -> bool:
+    """Whether this thread is inside `bridge.export`, and not inside Dynamo."""
+    return not torch.compiler.is_dynamo_compiling() and context.is_recording

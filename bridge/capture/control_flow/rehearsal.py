@@ -1,0 +1,157 @@
+"""Capturing branches and loop bodies as PyTorch's higher-order ops, without Dynamo.
+
+Those ops need every value that a region uses as an explicit operand. A rehearsal on fake tensors finds them; the
+trace that follows recognises them by identity, so the user's closures need no rewriting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from bridge.adapters.torch import (
+    HigherOrderOperator,
+    TorchDispatchMode,
+    below_autograd,
+    forget_constant,
+    is_traced_or_real,
+    off_the_record,
+    pytree,
+    traced_symbols,
+    unknown_like,
+)
+from bridge.capture.context import context
+from bridge.capture.guards.state import refusing_assignments
+from bridge.capture.modes.recording import recording, stand_in
+from bridge.graph.nodes import SYMBOLIC
+
+Tensors = tuple[torch.Tensor, ...]
+Region = Callable[..., Any]
+
+
+class _FreeValues(TorchFunctionMode):
+    """Collects the tensors and symbols that are used but not made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: dict[int, torch.Tensor] = {}
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.symbols: set[Any] = set()
+
+    def note_made(self, values: object) -> None:
+        self.made.update((id(leaf), leaf) for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor))
+
+    def note_used(self, values: object) -> None:
+        for leaf in pytree.tree_leaves(values):
+            if isinstance(leaf, torch.Tensor) and id(leaf) not in self.made:
+                forget_constant(leaf)
+                self.tensors[id(leaf)] = leaf
+            elif isinstance(leaf, SYMBOLIC):
+                self.symbols |= leaf.node.expr.free_symbols
+            elif isinstance(leaf, slice):
+                self.note_used([leaf.start, leaf.stop, leaf.step])
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        self.note_used((args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        self.note_made(result)
+        return result
+
+
+class _SeeingTorchRegions(TorchDispatchMode):
+    """Dynamo hides `torch.cond` and its kin from function modes, but passes their closures on as operands."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, free: _FreeValues) -> None:
+        super().__init__()
+        self.free = free
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, HigherOrderOperator):
+            self.free.note_used((args, kwargs))
+        result = func(*args, **(kwargs or {}))
+        self.free.note_made(result)
+        return result
+
+
+def _rehearse(regions: Sequence[Region], arguments: Tensors, free: _FreeValues) -> Any:
+    for region in regions:
+        stand_ins = [unknown_like(argument) for argument in arguments]
+        result = region(*stand_ins)
+        free.note_used(result)
+    return result
+
+
+def _free_values(regions: Sequence[Region], arguments: Tensors) -> tuple[Any, ...]:
+    known = traced_symbols()
+    free = _FreeValues()
+    with context.using(rehearsal=free), off_the_record():
+        stand_ins = tuple(map(unknown_like, arguments))
+        free.note_made(stand_ins)
+        with refusing_assignments(), free, _SeeingTorchRegions(free):
+            _rehearse(regions, stand_ins, free)
+    # Dynamo, tracing a nested torch.cond, has fake tensors of its own.
+    tensors = list(filter(is_traced_or_real, {id(t): t for t in map(stand_in, free.tensors.values())}.values()))
+    for tensor in tensors:
+        forget_constant(tensor)
+    return (*tensors, *(known[symbol] for symbol in sorted(free.symbols & known.keys(), key=str)))
+
+
+def _within_rehearsal(regions: Sequence[Region], arguments: Tensors) -> Tensors | None:
+    """A region inside one that is being rehearsed needs only to be rehearsed too."""
+    free = context.rehearsal
+    return None if free is None else tuple(map(unknown_like, _rehearse(regions, arguments, free)))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch wants both branches, and each trip, to agree on strides and offsets."""
+    offset = tensor.storage_offset()
+    is_plain = isinstance(offset, int) and offset == 0 and tensor.is_contiguous()
+    return tensor if is_plain else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _traced(region: Region, count: int) -> Region:
+    def run(*values: Any) -> Any:
+        with recording():
+            return pytree.tree_map_only(torch.Tensor, _plain, region(*values[:count]))
+
+    return run
+
+
+def capture_cond(predicate: torch.Tensor, branches: tuple[Region, Region]) -> Tensors:
+    """Each branch takes no arguments and returns a tuple of tensors."""
+    _ = predicate.ndim  # Shows the predicate to a rehearsal.
+    if (rehearsed := _within_rehearsal(branches, ())) is not None:
+        return rehearsed
+    free = _free_values(branches, ())
+    with below_autograd():
+        return tuple(torch.ops.higher_order.cond(predicate, _traced(branches[0], 0), _traced(branches[1], 0), free))
+
+
+def capture_while(test: Region, body: Region, carry: Tensors) -> Tensors:
+    if (rehearsed := _within_rehearsal([test, body], carry)) is not None:
+        return rehearsed
+    carry = tuple(map(_plain, carry))
+    free, count = _free_values([test, body], carry), len(carry)
+    with below_autograd():
+        return tuple(torch.ops.higher_order.while_loop(_traced(test, count), _traced(body, count), carry, free))
+
+
+def rehearse(function: Callable[[], Any]) -> Any:
+    """During capture, the fake results of a call that leaves no trace: the way to learn their shapes."""
+    if context.rehearsal is not None or torch.compiler.is_dynamo_compiling():
+        return function()
+    with context.using(rehearsal=_FreeValues()), off_the_record():
+        return function()

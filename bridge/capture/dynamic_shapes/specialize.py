@@ -1,0 +1,143 @@
+"""A graph with dynamic sizes, for one set of them. No Python code of the user's runs again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree
+from bridge.capture.adopt import Captured
+from bridge.capture.dynamic_shapes.size_rules import AssumptionError
+from bridge.capture.failures import quietly
+from bridge.errors import summary
+from bridge.graph.nodes import SYMBOLIC, Rewriter, example, outputs, placeholders, subgraph
+
+aten = torch.ops.aten
+higher_order = torch.ops.higher_order
+_NUMBERS = (bool, int, float)
+
+
+def _too_small(cause: str) -> AssumptionError:
+    return AssumptionError(
+        f"the program was captured for dynamic sizes of at least 2, and does not hold for these: {cause}",
+        fix="export it with fixed sizes for this input, or use bridge.compile, which does so itself",
+    )
+
+
+def _shapes(value: Any) -> list[list[Any]]:
+    return [list(x.shape) for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def _confirm_shapes(node: fx.Node) -> None:
+    """Capture settles shapes as if no dynamic size were 0 or 1: that `x[:2]` has two rows, for one."""
+    args, kwargs = given = example((node.args, node.kwargs))
+    fakes = [x for x in pytree.tree_leaves(given) if isinstance(x, FakeTensor)]
+    promised = _shapes(example(node))
+    if not fakes or any(isinstance(x, SYMBOLIC) for x in pytree.tree_leaves((given, promised, _shapes(given)))):
+        return
+    op: Any = node.target
+    if op in (aten.view.default, aten._unsafe_view.default):  # Strides mean nothing in the IR.
+        op = aten.reshape.default
+    with fakes[0].fake_mode, torch.inference_mode(False), torch.no_grad(), quietly():
+        try:
+            found = _shapes(op(*args, **kwargs))
+        except Exception as error:
+            raise _too_small(f"{node.target} raises {summary(error)}") from None
+    # Further results are kept for a backward op, and their shapes depend on which kernel would run.
+    if found[:1] != promised[:1] or (op.is_view and found != promised):
+        raise _too_small(f"{node.target} gives the shapes {found}, not {promised}")
+
+
+class _Substitution:
+    def __init__(self, values: Mapping[Any, Any]) -> None:
+        self.values = values
+        self.has_small_size = any(size < 2 for size in values.values())
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def __call__(self, fake: Any) -> Any:
+        if isinstance(fake, SYMBOLIC):
+            return self._number(fake)
+        if not isinstance(fake, FakeTensor) or all(isinstance(n, int) for n in (*fake.shape, *fake.stride())):
+            return fake
+        if id(fake) not in self._tensors:
+            shape, strides = ([self(n) for n in numbers] for numbers in (fake.shape, fake.stride()))
+            if any(isinstance(size, int) and size < 0 for size in shape):
+                raise _too_small(f"a result would have the shape {shape}")
+            with fake.fake_mode, torch.inference_mode(False):
+                self._tensors[id(fake)] = torch.empty_strided(shape, strides, dtype=fake.dtype, device="cpu")
+        return self._tensors[id(fake)]
+
+    def _number(self, fake: Any) -> Any:
+        expression = sympy.sympify(fake.node.expr.xreplace(self.values))
+        if not expression.free_symbols:
+            return fake.node.pytype(expression)
+        environment = fake.node.shape_env
+        if isinstance(fake, torch.SymBool):
+            return environment.create_symboolnode(expression)
+        create = environment.create_symintnode if isinstance(fake, torch.SymInt) else environment.create_symfloatnode
+        return create(expression, hint=None)
+
+
+class _Specializer(Rewriter):
+    def __init__(self, substitute: _Substitution) -> None:
+        super().__init__()
+        self.substitute = substitute
+
+    def rewrite(self, node: fx.Node) -> Any:
+        try:
+            return self._specialized(node)
+        except AssumptionError as error:
+            raise error.at(node.meta.get("line")) from None
+
+    def _specialized(self, node: fx.Node) -> Any:
+        if node in self.values:
+            return self.values[node]
+        if subgraph(node) is not None:
+            return None  # Its call makes a new one.
+        fake = pytree.tree_map(self.substitute, node.meta.get("val"))
+        if node.op == "call_function" and isinstance(node.meta.get("val"), SYMBOLIC) and isinstance(fake, _NUMBERS):
+            return fake
+        given: Any = (node.args, node.kwargs)
+        args, kwargs = fx.node.map_aggregate(
+            given, lambda x: self.read(x) if isinstance(x, fx.Node) else self.substitute(x)
+        )
+        if node.target is higher_order.cond:
+            if isinstance(args[0], _NUMBERS):
+                return self._inlined(given[0][1 if args[0] else 2].meta["attribute"], args[3])
+            args = (args[0], *self._regions(node.args[1:3], 0, args[3]))
+        elif node.target is higher_order.while_loop:
+            test, body, captured = self._regions(node.args[:2], len(args[2]), args[3])
+            args = (test, body, args[2], captured)
+        copied = self.copy(node, lambda _: None, val=fake)
+        copied.args, copied.kwargs = args, kwargs
+        if self.substitute.has_small_size and isinstance(node.target, OpOverload) and not is_custom(node.target):
+            _confirm_shapes(copied)
+        return copied
+
+    def _inlined(self, branch: fx.Graph, operands: Sequence[Any]) -> list[Any]:
+        self.values.update(zip(placeholders(branch), operands, strict=True))
+        self.run(branch)
+        return list(fx.map_arg(outputs(branch), self.read))
+
+    def _regions(self, holders: Sequence[Any], carried: int, operands: Sequence[Any]) -> list[Any]:
+        """The regions and their operands, without those that have become constants."""
+        made = []
+        for holder in holders:
+            graph, inner = holder.meta["attribute"], _Specializer(self.substitute)
+            pairs = zip(placeholders(graph)[carried:], operands, strict=True)
+            inner.values.update((node, value) for node, value in pairs if isinstance(value, _NUMBERS))
+            made.append(self.copy(holder, self.read, attribute=inner.finish(inner.run(graph))))
+        return [*made, tuple(value for value in operands if not isinstance(value, _NUMBERS))]
+
+
+def specialize(captured: Captured, sizes: Mapping[str, int]) -> Captured:
+    """The static program for these values of the named sizes."""
+    assert captured.sizes is not None
+    values = {symbol: sympy.Integer(sizes[name]) for symbol, name in captured.sizes.symbols.items()}
+    specializer = _Specializer(_Substitution(values))
+    return dataclasses.replace(captured, graph=specializer.finish(specializer.run(captured.graph)), sizes=None)

@@ -1,0 +1,134 @@
+"""Calls that torch.export fails on, written in calls that it captures. Most would read a tensor's value in Python."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from bridge.adapters.torch import all_true, assert_true, python_assert
+from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS
+from bridge.errors import BridgeError
+
+_OWNERS = WeakTensorKeyDictionary()
+"""The tensor that each `.data` was taken from."""
+
+
+def _check(holds: Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
+    torch.ops.bridge.check(holds.all().bool(), None, message.replace("{}", "{ }"), error.__name__)
+
+
+def _assert(condition: Any, message: Any) -> None:
+    if isinstance(condition, Tensor):
+        _check(condition.reshape(()), str(message), AssertionError)
+    else:
+        assert_true(condition if isinstance(condition, torch.SymBool) else bool(condition), lambda: str(message))
+
+
+def _all_true(valid: Tensor) -> Any:
+    """`torch.distributions` validates with this, and raises if it is false. That becomes a check at run time."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch.distributions.distribution":
+            name, parameter = type(frame.f_locals["self"]).__name__, frame.f_locals.get("param")
+            problem = f"the parameter {parameter} breaks its constraint" if parameter else "a value is out of support"
+            _check(valid, f"{name}: {problem}", ValueError)
+            return True
+    return all_true(valid)
+
+
+def _equal(input: Tensor, other: Tensor) -> Any:
+    return bool(input.shape == other.shape) and (input == other).all().item()
+
+
+def _covariance(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    if input.ndim > 2 or input.dtype is torch.bool or (fweights is not None and fweights.is_floating_point()):
+        raise BridgeError("cov takes a matrix of numbers, and integer fweights", fix="check its arguments")
+    rows = input if input.ndim == 2 else input.reshape(1, input.numel())
+    weights = torch.ones(rows.shape[1], dtype=torch.int64)
+    for given in (given for given in (fweights, aweights) if given is not None):
+        if given.numel() != rows.shape[1]:
+            raise BridgeError("cov needs one weight for each observation", fix="check fweights and aweights")
+        weights = weights * given
+        _check((given >= 0) & (weights.sum() != 0), "cov: weights cannot be negative, or sum to zero")
+    total = weights.sum()
+    centred = rows - (rows * weights).sum(1, keepdim=True) / total
+    freedom = total - correction * (1 if aweights is None else (weights * aweights).sum() / total)
+    return (centred @ (centred * weights).mH / freedom.clamp(min=0)).squeeze()
+
+
+def _correlation(input: Tensor) -> Tensor:
+    covariance = _covariance(input)
+    if covariance.ndim == 0:
+        return covariance / covariance
+    deviations = covariance.diagonal().real.sqrt()
+    ratios = covariance / deviations.unsqueeze(1) / deviations
+    if ratios.is_complex():
+        return torch.complex(ratios.real.clamp(-1, 1), ratios.imag.clamp(-1, 1))
+    return ratios.clamp(-1, 1)
+
+
+def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    if input.ndim != 1 or r < 0:
+        raise BridgeError("combinations takes a vector, and an r of at least 0", fix="check its arguments")
+    if r == 0:
+        return input.new_empty(0)
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    chosen = list(choose(range(len(input)), r))
+    return input[torch.tensor(chosen, dtype=torch.int64).view(len(chosen), r)]
+
+
+def _get_data(x: Tensor) -> Tensor:
+    alias = x.detach()
+    _OWNERS[alias] = weakref.ref(x)
+    return alias
+
+
+def _set_data(x: Tensor, new: Tensor) -> None:
+    """torch.export would drop the assignment. That of `x.data *= 2` has nothing left to do."""
+    is_own = new is x or (new in _OWNERS and _OWNERS[new]() is x)
+    if not is_own or (new.shape, new.stride()) != (x.shape, x.stride()):
+        cause = "assigning to .data gives a tensor other memory, which a program cannot do"
+        raise BridgeError(cause, fix="write x.data.copy_(new)")
+
+
+def _refuse_differentiation(*_: Any, **__: Any) -> None:
+    cause = "torch.export cannot capture a derivative that is taken inside the program"
+    raise BridgeError(cause, fix="differentiate the compiled program's results, with .backward()")
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "equal": _equal,
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
+    "cov": _covariance,
+    "corrcoef": _correlation,
+}
+_OVERRIDES: dict[Any, Callable[..., Any]] = {
+    **{getattr(owner, name): spelling for name, spelling in _FUNCTIONS.items() for owner in (torch, Tensor)},
+    **dict.fromkeys(
+        (*DIFFERENTIATING_MARKS, torch.autograd.grad, torch.autograd.backward, Tensor.backward), _refuse_differentiation
+    ),
+    python_assert: _assert,
+    all_true: _all_true,
+    torch.combinations: _combinations,
+    Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+}
+
+
+class Overrides(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            func = _OVERRIDES.get(func, func)
+        return func(*args, **(kwargs or {}))

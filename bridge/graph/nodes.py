@@ -1,0 +1,194 @@
+"""The FX graphs that this compiler works on, and building one from another.
+
+They need no module: a `get_attr` node holds its tensor or its graph in `meta["attribute"]`. A node's fake value is
+`meta["val"]`, the user's line is `meta["line"]`, the calls of modules around it are `meta["modules"]`, and the
+output is a flat list.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.adapters.torch import autograd_forwards, pytree
+from bridge.errors import SourceLine, innermost_user_line
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_AUTOGRAD_FUNCTION = re.compile(r", in (\w+)\.apply\n")
+_INHERITED_META = ("line", "no_grad", "modules", "autograd_function")
+_KEPT_META = ("val", "attribute", "is_unseen_write", *_INHERITED_META)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module. The module itself is known only if this compiler did the export."""
+
+    key: str
+    class_name: str
+    module: torch.nn.Module | None = dataclasses.field(compare=False)
+
+
+def example(value: Any) -> Any:
+    """`value` with each node replaced by its fake value."""
+    return fx.map_arg(value, lambda node: node.meta.get("attribute", node.meta.get("val")))
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def subgraph(node: Any) -> fx.Graph | None:
+    held = node.meta.get("attribute") if isinstance(node, fx.Node) else None
+    return held if isinstance(held, fx.Graph) else None
+
+
+def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The nodes of a graph and of the graphs inside it."""
+    for node in graph.nodes:
+        yield node
+        if (inner := subgraph(node)) is not None:
+            yield from all_nodes(inner)
+
+
+class GraphBuilder:
+    """Appends to a new graph. Nodes that have no line of their own get `origin`'s."""
+
+    def __init__(self, origin: Mapping[str, Any] | None = None) -> None:
+        self.graph = fx.Graph()
+        self.origin: Mapping[str, Any] = origin or {}
+
+    def add(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **meta: Any) -> fx.Node:
+        name = target if isinstance(target, str) else None
+        node = self.graph.create_node(kind, target, tuple(args), dict(kwargs or {}), name)
+        node.meta.update(meta)
+        for key in _INHERITED_META:
+            if node.meta.get(key) is None:
+                node.meta[key] = self.origin.get(key)
+        return node
+
+    def inputs(self, fakes: Sequence[Any]) -> list[fx.Node]:
+        return [self.add("placeholder", f"input_{position}", val=fake) for position, fake in enumerate(fakes)]
+
+    def unpack(self, node: fx.Node) -> Any:
+        """A node for each of a node's results, nested as they are."""
+        value = node.meta["val"]
+        if not isinstance(value, list | tuple):
+            return None if value is None else node
+        parts = [self.add("call_function", operator.getitem, (node, k), val=part) for k, part in enumerate(value)]
+        return [self.unpack(part) for part in parts]
+
+    def copy(self, node: fx.Node, read: Callable[[fx.Node], Any], **meta: Any) -> fx.Node:
+        kept = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        return self.add(node.op, node.target, fx.map_arg(node.args, read), fx.map_arg(node.kwargs, read), **kept | meta)
+
+    def inline(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+        """Append a graph's nodes, and return its outputs."""
+        values = dict(zip(placeholders(graph), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                values[node] = self.copy(node, values.__getitem__)
+        return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+    def finish(self, results: Sequence[Any]) -> fx.Graph:
+        self.graph.output(list(results))
+        return self.graph
+
+
+class Rewriter(GraphBuilder):
+    """Builds a graph from another, node by node. A node with several results may become a plain list."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[fx.Node, Any] = {}
+
+    def read(self, node: fx.Node) -> Any:
+        return self.values[node]
+
+    def rewrite(self, node: fx.Node) -> Any:
+        return self.copy(node, self.read)
+
+    def run(self, graph: fx.Graph) -> list[Any]:
+        """Rewrite every node, and return the outputs."""
+        for node in graph.nodes:
+            if node.op != "output":
+                self.origin = node.meta
+                parts = self.values.get(node.args[0]) if node.target is operator.getitem else None
+                self.values[node] = parts[node.args[1]] if isinstance(parts, list) else self.rewrite(node)
+        return pytree.tree_leaves(fx.map_arg(graph.output_node().args[0], self.read))
+
+
+def _line_of(node: fx.Node) -> SourceLine | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return innermost_user_line(SourceLine(file, int(line)) for file, line in frames)
+
+
+class _Adopter(Rewriter):
+    def __init__(self, module: fx.GraphModule, children: Mapping[str, torch.nn.Module]) -> None:
+        super().__init__()
+        self.module = module
+        self.children = children
+        self.line: SourceLine | None = None
+
+    @functools.cached_property
+    def _forward_lines(self) -> dict[tuple[str, str], str]:
+        forwards = autograd_forwards().items()
+        return {(code.co_filename, str(line)): name for code, name in forwards for *_, line in code.co_lines()}
+
+    def _autograd_function(self, stack: str) -> str | None:
+        """In a region, Dynamo inlines a forward method, of which only the source lines remain."""
+        if marked := _AUTOGRAD_FUNCTION.search(stack):
+            return marked[1]
+        return next(filter(None, map(self._forward_lines.get, _FRAME.findall(stack))), None) if stack else None
+
+    def rewrite(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            held = operator.attrgetter(str(node.target))(self.module)
+            held = from_module(held, self.children) if isinstance(held, fx.GraphModule) else held
+            return self.copy(node, self.read, attribute=held)
+        # Arithmetic on sizes has no line; it belongs with the node before.
+        self.line = _line_of(node) or self.line
+        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            arguments: Any = fx.map_arg(node.args, self.read)
+            enabled, body, *inputs = arguments
+            self.origin = {"line": self.line, "no_grad": not enabled}
+            results = self.inline(body.meta["attribute"], inputs)
+            self.graph.erase_node(body)
+            return results
+        stack = node.meta.get("nn_module_stack") or {}
+        calls = tuple(ModuleCall(key, str(kind), self.children.get(path)) for key, (path, kind) in stack.items())
+        function = self._autograd_function(node.meta.get("stack_trace") or "")
+        return self.copy(node, self.read, line=self.line, modules=calls or None, autograd_function=function)
+
+
+def from_module(module: fx.GraphModule, children: Mapping[str, torch.nn.Module] | None = None) -> fx.Graph:
+    """One of PyTorch's graphs in this form. `children` has the modules that were traced, by their paths."""
+    adopter = _Adopter(module, children or {})
+    return adopter.finish(adopter.run(module.graph))
+
+
+def drop_unused_operands(graph: fx.Graph) -> None:
+    """Capture passes a region every tensor that it touches, even if only to ask for its shape."""
+    for node in graph.nodes:
+        if (inner := subgraph(node)) is not None:
+            drop_unused_operands(inner)
+        elif node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+            operands: Any = node.args[3]
+            regions = list(filter(None, map(subgraph, node.args)))
+            slots = list(zip(*(placeholders(region)[::-1] for region in regions), strict=True))[: len(operands)][::-1]
+            is_used = [any(slot.users for slot in column) for column in slots]
+            node.update_arg(3, tuple(itertools.compress(operands, is_used)))
+            for slot in (slot for column, flag in zip(slots, is_used, strict=True) if not flag for slot in column):
+                slot.graph.erase_node(slot)

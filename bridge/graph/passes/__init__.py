@@ -1,0 +1,1 @@
+"""The passes on FX graphs, one to a file."""

@@ -1,0 +1,340 @@
+"""Rewriting in-place ops, on views too, as ops that return new values.
+
+PyTorch's own functionalization retraces the whole graph, drops custom ops that return nothing and fails on several
+kinds of branch. This touches only graphs that mutate, and only the nodes that do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree, schema, storage_key
+from bridge.errors import BridgeError
+from bridge.graph import running_statistics
+from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders, subgraph
+from bridge.graph.passes.expand_inplace import expand_inplace
+from bridge.graph.tracing import call_traced
+from bridge.ops.definition import bind, unbind, written_arguments
+
+aten = torch.ops.aten
+_SHARED_IN_REGION = "a branch or a loop body changes a tensor, and also uses another view of it made outside"
+_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_WITH_NEW_PARTS: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.real.default: lambda old, new: torch.complex(new, old.imag),
+    aten.imag.default: lambda old, new: torch.complex(old.real, new),
+    aten.view_as_real.default: lambda old, new: torch.complex(new[..., 0], new[..., 1]),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutMutation:
+    """A node's target: the custom op `op`, returning its own results and then the new values of what it mutates."""
+
+    op: OpOverload
+
+    @property
+    def __name__(self) -> str:
+        return self.op.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        arguments = bind(self.op, args, kwargs)
+        written = written_arguments(self.op)
+        arguments.update({name: pytree.tree_map_only(torch.Tensor, torch.clone, arguments[name]) for name in written})
+        positional, keywords = unbind(self.op, arguments)
+        return [self.op(*positional, **keywords), [arguments[name] for name in written]]
+
+
+def reshaped_input_error() -> BridgeError:
+    cause = "the shape or the strides of an input or a weight are changed in place, which its owner would not see"
+    return BridgeError(cause, fix="use a new view, such as x.t() for x.t_(), or x.unsqueeze(0) for x.unsqueeze_(0)")
+
+
+def _mutates(node: fx.Node) -> bool:
+    op = node.target
+    return isinstance(op, OpOverload) and (schema(op).is_mutable or running_statistics.updates_statistics(node))
+
+
+def has_mutation(graph: fx.Graph) -> bool:
+    return any(map(_mutates, all_nodes(graph)))
+
+
+@functools.cache
+def functional_twin(op: OpOverload) -> OpOverload | None:
+    """`add` for `add_`, `__iadd__` and `add.out`."""
+    if op is torch.ops.prims.resize.default:
+        return aten.resize.default
+    name = schema(op).name.partition("::")[2]
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    wanted = [(argument.name, str(argument.type)) for argument in schema(op).arguments if not argument.is_out]
+    for candidate_name in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, op.namespace), candidate_name, None)
+        for candidate in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+            found = [(argument.name, str(argument.type)) for argument in schema(candidate).arguments]
+            if found[1:] == wanted[1:] and found[0][1] == wanted[0][1] and not schema(candidate).is_mutable:
+                return candidate
+    return None
+
+
+def _shares_memory(first: object, second: object) -> bool:
+    both = isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+    return both and storage_key(first) == storage_key(second)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """How a tensor derives from the one whose memory it shares: `op(...)`, or `op(...)[item]`, or the very same."""
+
+    parent: fx.Node
+    call: fx.Node | None = None
+    op: Any = None
+    item: int | None = None
+
+
+def _write_through(
+    parent: torch.Tensor, value: torch.Tensor, view: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """`parent` with `value` in place of `view(parent)`: the view of the positions says where each element goes."""
+    positions = view(torch.arange(parent.numel()).view(parent.shape))
+    return parent.flatten().index_put((positions.flatten(),), value.flatten()).view(parent.shape)
+
+
+class _Functionalizer(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.views: dict[fx.Node, _View] = {}
+        self.bases: dict[fx.Node, fx.Node] = {}
+        self.writes: dict[fx.Node, int] = {}  # For each base, how often it has changed.
+        self.read_at: dict[fx.Node, int] = {}  # For each view, that count when its value was taken.
+
+    def read(self, node: fx.Node) -> Any:
+        stale = []
+        source = node
+        while source in self.views and self.read_at[source] != self.writes.get(self.bases[source], 0):
+            stale.append(source)
+            source = self.views[source].parent
+        for view in reversed(stale):
+            self.values[view] = self._replay(view)
+            self.read_at[view] = self.writes[self.bases[view]]
+        return self.values[node]
+
+    def _replay(self, node: fx.Node) -> fx.Node:
+        view = self.views[node]
+        if view.call is None:
+            return self.values[view.parent]
+        args, kwargs = fx.map_arg((view.call.args, view.call.kwargs), self.values.__getitem__)
+        no_grad = bool(view.call.meta.get("no_grad"))
+        result = self.add("call_function", view.op, args, kwargs, val=view.call.meta["val"], no_grad=no_grad)
+        if view.item is None:
+            return result
+        return self.add("call_function", operator.getitem, (result, view.item), val=node.meta["val"], no_grad=no_grad)
+
+    def _note_view(self, node: fx.Node, view: _View) -> None:
+        # Skipping the steps that change nothing keeps a long run of in-place ops from forming a long chain.
+        if view.call is None and view.parent in self.views and self.views[view.parent].call is None:
+            view = self.views[view.parent]
+        self.views[node] = view
+        self.bases[node] = self.bases.get(view.parent, view.parent)
+        self.read_at[node] = self.writes.get(self.bases[node], 0)
+
+    def _write(self, target: fx.Node, value: fx.Node) -> None:
+        # Autograd does not see a write under no_grad or through detach(): the tensor keeps its history.
+        chain, is_unseen = [], bool(self.origin.get("no_grad"))
+        while target in self.views:
+            value = self.add("call_function", aten.alias.default, (value,), val=target.meta["val"])
+            chain += [] if is_unseen else [(target, value)]
+            is_unseen |= self.views[target].op is aten.detach.default
+            value = self._updated_parent(target, value)
+            target = self.views[target].parent
+        op, args = (aten.copy.default, (self.values[target], value)) if is_unseen else (aten.alias.default, (value,))
+        chain.append(
+            (
+                target,
+                self.add("call_function", op, args, val=target.meta["val"], no_grad=False, is_unseen_write=is_unseen),
+            )
+        )
+        self.writes[target] = self.writes.get(target, 0) + 1
+        for node, new in chain:
+            self.values[node], self.read_at[node] = new, self.writes[target]
+
+    def _updated_parent(self, node: fx.Node, value: fx.Node) -> fx.Node:
+        view = self.views[node]
+        whole, part = example((view.parent, node))
+        if view.op in _WITH_NEW_PARTS and whole.is_complex():
+            return call_traced(self, _WITH_NEW_PARTS[view.op], self.read(view.parent), value)
+        if whole.dtype != part.dtype or whole.is_conj() != part.is_conj() or whole.is_neg() != part.is_neg():
+            cause = f"a tensor is changed in place through {view.op}, a view that reinterprets its elements"
+            raise BridgeError(cause, fix="build the new tensor out of place").at(self.origin.get("line"))
+        if view.call is None:
+            return value
+        parent = self.read(view.parent)
+        args, kwargs = fx.map_arg((view.call.args, view.call.kwargs), self.read)
+        if view.op in _SCATTERS:
+            return self.add("call_function", _SCATTERS[view.op], (parent, value, *args[1:]), kwargs, val=whole)
+        if view.op in (aten.t.default, aten.transpose.int):
+            return self.add("call_function", view.op, (value, *args[1:]), kwargs, val=whole)
+        if whole.is_contiguous() and part.is_contiguous() and whole.numel() == part.numel():
+            return call_traced(self, lambda new, old: new.reshape(old.shape), value, parent)
+
+        def update(old: torch.Tensor, new: torch.Tensor, rest: Any, keywords: Any) -> torch.Tensor:
+            pick = operator.itemgetter(view.item) if view.item is not None else lambda result: result
+            return _write_through(old, new, lambda positions: pick(view.op(positions, *rest, **keywords)))
+
+        return call_traced(self, update, parent, value, args[1:], kwargs)
+
+    def rewrite(self, node: fx.Node) -> Any:
+        if node.target is torch.ops.higher_order.cond:
+            return self._branches(node)
+        if node.target is torch.ops.higher_order.while_loop:
+            return self._loop(node)
+        if running_statistics.updates_statistics(node):
+            return self._norm_in_training(node)
+        if _mutates(node):
+            return self._mutating_custom_op(node) if is_custom(node.target) else self._in_place_op(node)
+        result = super().rewrite(node)
+        call, item = (node.args[0], node.args[1]) if node.target is operator.getitem else (node, None)
+        if isinstance(call, fx.Node) and isinstance(call.target, OpOverload) and not is_custom(call.target):
+            value = node.meta.get("val")
+            parent = next((source for source in call.all_input_nodes if _shares_memory(example(source), value)), None)
+            if parent is not None:
+                self._note_view(node, _View(parent, call, call.target, item))  # type: ignore[arg-type]
+        return result
+
+    def _require_apart(self, changed: Sequence[fx.Node], operands: Sequence[Any], culprit: str) -> None:
+        bases = [self.bases.get(operand, operand) for operand in operands if isinstance(operand, fx.Node)]
+        if any(bases.count(self.bases.get(target, target)) > 1 for target in changed):
+            raise BridgeError(culprit, fix="use a .clone() for one of them").at(self.origin.get("line"))
+
+    def _region_call(self, node: fx.Node, arguments: Any, regions: Sequence[fx.Graph], changed: Sequence[Any]) -> Any:
+        """Call `regions` in place of the node's own. The new values of `changed` follow the node's results."""
+        for holder, region in zip(filter(subgraph, arguments), regions, strict=True):
+            holder.meta["attribute"] = region
+        own = node.meta.get("val") or []
+        call = self.add("call_function", node.target, arguments, val=[*own, *example(list(changed))])
+        results = self.unpack(call)
+        for target, value in zip(changed, results[len(own) :], strict=True):
+            self._write(target, value)
+        return results[: len(own)]
+
+    def _branches(self, node: fx.Node) -> Any:
+        """What either branch changes becomes a further result of both."""
+        operands: Any = node.args[3]
+        functional = [functionalize(branch) for branch in example(node.args[1:3])]
+        positions = sorted({position for _, changed in functional for position in changed})
+        self._require_apart([operands[k] for k in positions], operands, _SHARED_IN_REGION)
+        regions = [_returning(graph, changed, positions, range(len(operands))) for graph, changed in functional]
+        return self._region_call(node, fx.map_arg(node.args, self.read), regions, [operands[k] for k in positions])
+
+    def _loop(self, node: fx.Node) -> Any:
+        """What the body changes outside itself becomes a further carry. The carry itself is the loop's own copy."""
+        carry, captured = (list(part) for part in node.args[2:4])  # type: ignore[arg-type]
+        (test, changed_by_test), (body, changed) = map(functionalize, example(node.args[:2]))
+        if changed_by_test:
+            cause = "a loop's test changes a tensor in place"
+            raise BridgeError(cause, fix="make the change in the loop's body").at(node.meta["line"])
+        inputs: list[Any] = [*carry, *captured]
+        moved = [position for position in changed if position >= len(carry)]
+        self._require_apart([inputs[k] for k in moved], captured, _SHARED_IN_REGION)
+        order = [*range(len(carry)), *moved, *(k for k in range(len(carry), len(inputs)) if k not in moved)]
+        values = tuple(fx.map_arg([inputs[k] for k in order], self.read))
+        split = len(carry) + len(moved)
+        arguments = (*fx.map_arg(node.args[:2], self.read), values[:split], values[split:])
+        regions = [_returning(test, [], [], order), _returning(body, changed, moved, order)]
+        return self._region_call(node, arguments, regions, [inputs[k] for k in moved])
+
+    def _norm_in_training(self, node: fx.Node) -> Any:
+        op: Any = node.target
+        given = bind(op, node.args, node.kwargs)
+        arguments: Any = fx.map_arg(given, self.read)
+        args, kwargs = unbind(op, {**arguments, **dict.fromkeys(running_statistics.STATISTICS)})
+        result = self.add("call_function", running_statistics.without_statistics(op), args, kwargs, val=example(node))
+        self.origin = {**self.origin, "no_grad": True}
+        for name in running_statistics.STATISTICS:
+            if given[name] is not None:
+                update = functools.partial(running_statistics.updated, op, name)
+                new = call_traced(self, update, arguments[name], arguments["input"], arguments["momentum"])
+                self._write(given[name], new)
+        return result
+
+    def _in_place_op(self, node: fx.Node) -> Any:
+        op: Any = node.target
+        twin, written = functional_twin(op), written_arguments(op)
+        arguments = bind(op, node.args, node.kwargs)
+        target = arguments[written[0]]
+        if twin is None or len(written) > 1 or not isinstance(target, fx.Node):
+            return super().rewrite(node)  # It has no rule, and is listed with the others that have none.
+        if torch.Tag.inplace_view in op.tags or op is torch.ops.prims.resize.default:
+            if twin is aten.resize.default and guard_or_false(example(target).numel() == 0):
+                return self._call(twin, *fx.map_arg((node.args, node.kwargs), self.read))  # It gets new memory.
+            same = self.views[target].parent if target in self.views and self.views[target].call is None else target
+            if same.op == "placeholder" and op is not aten.detach_.default:
+                raise reshaped_input_error().at(node.meta["line"])
+            self._note_view(node, _View(target, node, twin))
+            return self._replay(node)
+        kept = [arguments[argument.name] for argument in schema(op).arguments if not argument.is_out]
+        args, kwargs = fx.map_arg(unbind(twin, bind(twin, kept, {})), self.read)
+        result = self._call(twin, args, kwargs)
+        if example(result).dtype != example(target).dtype:
+            result = self._call(aten.to.dtype, [result, example(target).dtype], {})
+        if example(result).shape != example(target).shape:
+            cause = f"{op} resizes the tensor that it writes"
+            raise BridgeError(cause, fix="use the op's result, without out=").at(node.meta["line"])
+        self._write(target, result)
+        value = self.read(target)
+        self._note_view(node, _View(target))
+        return value
+
+    def _call(self, op: OpOverload, args: Any, kwargs: Any) -> fx.Node:
+        fake_args, fake_kwargs = example((args, kwargs))
+        with next(leaf for leaf in pytree.tree_leaves(fake_args) if isinstance(leaf, FakeTensor)).fake_mode:
+            return self.add("call_function", op, args, kwargs, val=op(*fake_args, **fake_kwargs))
+
+    def _mutating_custom_op(self, node: fx.Node) -> Any:
+        op: Any = node.target
+        arguments = bind(op, node.args, node.kwargs)
+        written = [arguments[name] for name in written_arguments(op)]
+        targets = [leaf for leaf in pytree.tree_leaves(written) if leaf is not None]
+        cause = f"{op} mutates a tensor that shares memory with another of its arguments"
+        self._require_apart(targets, pytree.tree_leaves(arguments), cause)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
+        call = self.add(
+            "call_function", WithoutMutation(op), args, kwargs, val=[node.meta.get("val"), example(written)]
+        )
+        returned, changed = self.unpack(call)
+        for target, value in zip(
+            targets, [leaf for leaf in pytree.tree_leaves(changed) if leaf is not None], strict=True
+        ):
+            self._write(target, value)
+        for target in targets:
+            if _shares_memory(example(target), node.meta.get("val")):
+                self._note_view(node, _View(target))
+                return self.values[target]
+        return returned
+
+
+def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
+    """The graph without mutation, and the positions of the inputs it changed, whose new values follow its outputs."""
+    graph = expand_inplace(graph)
+    if not has_mutation(graph):
+        return graph, []
+    rewriter = _Functionalizer()
+    results = rewriter.run(graph)
+    changed = {position: node for position, node in enumerate(placeholders(graph)) if node in rewriter.writes}
+    return rewriter.finish([*results, *map(rewriter.read, changed.values())]), list(changed)
+
+
+def _returning(graph: fx.Graph, changed: Sequence[int], wanted: Sequence[int], order: Sequence[int]) -> fx.Graph:
+    """A functional region with its inputs in `order`, returning the final values of `wanted` in place of `changed`."""
+    builder, fakes = GraphBuilder(), example(placeholders(graph))
+    inputs = dict(zip(order, builder.inputs([fakes[position] for position in order]), strict=True))
+    results = builder.inline(graph, [inputs[position] for position in range(len(order))])
+    count = len(outputs(graph)) - len(changed)
+    final = inputs | dict(zip(changed, results[count:], strict=True))
+    return builder.finish([*results[:count], *(final[position] for position in wanted)])

@@ -1,0 +1,165 @@
+"""Setting apart the ops and modules that the user wants kept whole."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from bridge.adapters.torch import OpOverload, is_custom, pytree
+from bridge.errors import BridgeError
+from bridge.graph.nodes import GraphBuilder, ModuleCall, Rewriter, all_nodes, example, placeholders, subgraph
+from bridge.ops.definition import bind
+
+_PACKET = type(torch.ops.aten.add)
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """The name and the constants under which a backend finds something that was kept whole."""
+
+    name: str
+    attributes: Mapping[str, Any]
+
+
+def composite(whole: Whole, body: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
+    """A node's target: run `body` on `inputs`."""
+    return list(fx.Interpreter(torch.nn.Module(), graph=body).run(*inputs))
+
+
+def require_keepable(entries: object) -> None:
+    fix = 'list ATen ops, module classes, modules or names, as in [torch.ops.aten.gelu, nn.LayerNorm, "aten.softmax"]'
+    if not isinstance(entries, list | tuple):
+        raise BridgeError("keep_whole must be a list", fix=fix)
+    for entry in entries:
+        is_module = isinstance(entry, torch.nn.Module) or (
+            isinstance(entry, type) and issubclass(entry, torch.nn.Module)
+        )
+        if is_custom(entry) or not (is_module or isinstance(entry, str | OpOverload | _PACKET)):
+            raise BridgeError(f"{entry!r} cannot be kept whole", fix=fix)
+
+
+def _names_op(entry: Any, op: Any) -> bool:
+    if not isinstance(op, OpOverload) or is_custom(op):
+        return False
+    if isinstance(entry, str):
+        return entry.removeprefix("torch.ops.").replace("::", ".") in (str(op), str(op.overloadpacket))
+    return entry is op or entry is op.overloadpacket
+
+
+def _names_module(entry: Any, call: ModuleCall) -> bool:
+    if isinstance(entry, str):
+        return f".{call.class_name}".endswith(f".{entry}")
+    if isinstance(entry, type):
+        return isinstance(call.module, entry) or call.class_name == f"{entry.__module__}.{entry.__qualname__}"
+    return entry is call.module
+
+
+def unmatched(graph: fx.Graph, entries: Sequence[Any]) -> list[Any]:
+    """The entries that name nothing in the graph."""
+    nodes = list(all_nodes(graph)) if entries else []
+    ops, calls = {node.target for node in nodes}, {call for node in nodes for call in node.meta.get("modules") or ()}
+    return [
+        entry
+        for entry in entries
+        if not any(_names_op(entry, op) for op in ops) and not any(_names_module(entry, call) for call in calls)
+    ]
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, bool | int | float | str | torch.dtype)
+
+
+def _describe(owner: fx.Node | ModuleCall) -> Whole:
+    if isinstance(owner, ModuleCall):
+        name, given = (
+            f"module.{owner.class_name.rpartition('.')[2]}",
+            vars(owner.module) if owner.module is not None else {},
+        )
+    else:
+        op: Any = owner.target
+        name, given = str(op).removesuffix(".default"), bind(op, owner.args, owner.kwargs)
+    return Whole(name, {key: value for key, value in given.items() if key[0] != "_" and _is_constant(value)})
+
+
+class _Outliner(Rewriter):
+    def __init__(self, entries: Sequence[Any]) -> None:
+        super().__init__()
+        self.entries = entries
+        self.groups: dict[fx.Node, tuple[fx.Node | ModuleCall, list[fx.Node]]] = {}
+
+    def _owner(self, node: fx.Node) -> fx.Node | ModuleCall | None:
+        if node.target is operator.getitem:
+            return self._owner(node.all_input_nodes[0])
+        for call in node.meta.get("modules") or ():
+            if any(_names_module(entry, call) for entry in self.entries):
+                return call
+        return node if any(_names_op(entry, node.target) for entry in self.entries) else None
+
+    def run(self, graph: fx.Graph) -> list[Any]:
+        calls = (node for node in graph.nodes if node.op == "call_function")
+        for owner, members in itertools.groupby(calls, self._owner):
+            if owner is not None:
+                group = list(members)
+                self.groups.update(dict.fromkeys(group, (owner, group)))
+        return super().run(graph)
+
+    def rewrite(self, node: fx.Node) -> Any:
+        if (inner := subgraph(node)) is not None:
+            if all(user in self.groups for user in node.users):
+                return None
+            return self.copy(node, self.read, attribute=outline(inner, self.entries))
+        if node not in self.groups:
+            return super().rewrite(node)
+        owner, group = self.groups[node]
+        if node is group[-1]:
+            self._outline(owner, group)
+        return self.values.get(node)
+
+    def _outline(self, owner: fx.Node | ModuleCall, group: list[fx.Node]) -> None:
+        inside = set(group)
+        used = [x for node in group for x in pytree.tree_leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
+        inputs = [x for x in used if x not in inside and subgraph(x) is None]
+        if isinstance(owner, ModuleCall):
+            # What the module was called with comes before its weights.
+            weights = set(placeholders(group[0].graph)) - {inputs[0]} if inputs else set()
+            inputs = sorted(dict.fromkeys(inputs), key=weights.__contains__)
+        body = GraphBuilder(group[0].meta)
+        given = body.inputs(example(inputs))
+        values: dict[fx.Node, Any] = dict(zip(inputs, given, strict=True))
+        if isinstance(owner, fx.Node):
+            # An op has an operand for each tensor in its schema, even if it is given one twice, and all its results.
+            remaining = iter(given)
+            call = body.copy(owner, lambda _: next(remaining))
+            returned = pytree.tree_leaves(body.unpack(call))
+        else:
+            values.update((x, body.copy(x, values.get)) for x in dict.fromkeys(used) if subgraph(x) is not None)
+            for node in group:
+                values[node] = body.copy(node, values.__getitem__)
+            results = [node for node in group if not inside.issuperset(node.users)]
+            returned = [values[node] for node in results]
+        present = [value for value in returned if value is not None]
+        holder = self.add("get_attr", "whole", attribute=body.finish(present))
+        arguments = (_describe(owner), holder, [self.read(x) for x in inputs])
+        parts = iter(self.unpack(self.add("call_function", composite, arguments, val=example(present))))
+        made = [None if value is None else next(parts) for value in returned]
+        if isinstance(owner, ModuleCall):
+            self.values.update(zip(results, made, strict=True))
+        else:
+            self.values[owner] = made if isinstance(example(owner), list | tuple) else made[0]
+            self.values.update((node, made[node.args[1]]) for node in group[1:])  # type: ignore[index]
+
+
+def outline(graph: fx.Graph, entries: Sequence[Any]) -> fx.Graph:
+    """The graph with a call of `composite` for each op and each call of a module that `entries` name."""
+    if not entries:
+        return graph
+    outliner = _Outliner(entries)
+    return outliner.finish(outliner.run(graph))

@@ -1,0 +1,1 @@
+"""Files, caches and timing: nothing in here is about compilers."""
