@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ from bridge.adapters.jax import register_handler
 from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error
 from bridge.kernels.control import address_of, building, define, otherwise, variable, when
+from bridge.kernels.lanes import vector_bytes
 from bridge.kernels.threads import runtime_symbols
 from bridge.kernels.values import Pointer, Value, constant, pointer_type
-from bridge.support.disk_cache import Entry
+from bridge.support.disk_cache import Entry, source_digest
 from bridge.support.timing import stage
 
 _TO_LLVM = (
@@ -30,6 +31,7 @@ _TO_LLVM = (
     "reconcile-unrealized-casts"
 )
 _OPTIMIZATION = 2
+_LANGUAGE_SOURCES = ("bridge.kernels", "bridge.adapters.xla_ffi", "bridge.ir.dtypes")
 _libraries: dict[str, Library] = {}
 
 
@@ -83,13 +85,24 @@ class Library:
     """Kernels that are generated and compiled together, when a program first needs one.
 
     Each kernel is a function of a `Frame`. `target(kernel)` is the name to give `hlo.custom_call`.
+
+    The disk cache finds the machine code by the generated MLIR. Giving `sources` spares later processes from generating
+    it: that promises that the code depends only on `name`, `repr(parameters)` and the source files of those modules and
+    packages. Raises `BridgeError` if a library has this name already.
     """
 
-    def __init__(self, name: str, kernels: Mapping[str, Callable[[Frame], None]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        kernels: Mapping[str, Callable[[Frame], None]],
+        *,
+        sources: Sequence[str] = (),
+        parameters: object = None,
+    ) -> None:
         if name in _libraries:
             raise BridgeError(f"a kernel library named {name} exists already", fix="create each library once")
         self.name = name
-        self._kernels = kernels
+        self._kernels, self._sources, self._parameters = kernels, sources, parameters
         self._engine: object = None
         _libraries[name] = self
 
@@ -111,17 +124,30 @@ class Library:
             raise diagnostic_error(error, f"the kernels of {self.name} are not valid") from None
         return module
 
+    def _entry_by_source(self) -> Entry | None:
+        digests = [source_digest(name) for name in (*_LANGUAGE_SOURCES, *self._sources)] if self._sources else [None]
+        settings = self.name, list(self._kernels), self._parameters, vector_bytes(), list(runtime_symbols())
+        return Entry(repr(settings), *filter(None, digests)) if all(digests) else None
+
+    def _machine_code(self) -> tuple[object, Callable[[str], int]]:
+        """From the cache by the generators' source, or else by the MLIR, or else from LLVM."""
+        by_source = self._entry_by_source()
+        if by_source and (code := by_source.read()):
+            return _linked(code)
+        module = self.generate()
+        by_text = Entry(module.operation.get_asm(), _TO_LLVM, str(_OPTIMIZATION))
+        code = by_text.read()
+        loaded = _linked(code) if code else _compiled(module, f"address_of_{next(iter(self._kernels))}", by_text)
+        if by_source and (code := by_text.read()):
+            by_source.write(code)
+        return loaded
+
     def load(self) -> None:
         """Compile the kernels and tell XLA of them, once."""
         if self._engine is not None:
             return
         with stage("native kernels"):
-            module = self.generate()
-            entry = Entry(module.operation.get_asm(), _TO_LLVM, str(_OPTIMIZATION))
-            code = entry.read()
-            engine, find = (
-                _compiled(module, f"address_of_{next(iter(self._kernels))}", entry) if code is None else _linked(code)
-            )
+            engine, find = self._machine_code()
             for name in self._kernels:
                 handler = ctypes.c_void_p()
                 packed = (ctypes.c_void_p * 1)(ctypes.addressof(handler))

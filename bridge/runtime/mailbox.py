@@ -46,7 +46,9 @@ def _copy(frame: k.Frame, *, inward: bool) -> None:
 
 
 _LIBRARY = k.Library(
-    "bridge_mailbox", {"take": functools.partial(_copy, inward=True), "give": functools.partial(_copy, inward=False)}
+    "bridge_mailbox",
+    {"take": functools.partial(_copy, inward=True), "give": functools.partial(_copy, inward=False)},
+    sources=[__name__],
 )
 
 

@@ -8,7 +8,11 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import sys
+import time
 from pathlib import Path
+
+import psutil
 
 from bridge.errors import BridgeError
 from bridge.support.files import write_atomically
@@ -16,6 +20,7 @@ from bridge.support.files import write_atomically
 DEFAULT_BYTES = 1 << 30
 _LIBRARIES = ("jaxlib", "torch-mlir", "llvmlite")
 _DIGEST = hashlib.sha256().digest_size
+_STARTED_AT = min(psutil.Process().create_time(), time.time())
 
 
 def folder() -> Path:
@@ -35,6 +40,26 @@ def _machine() -> bytes:
 
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), os.cpu_count()
     return repr((platform.platform(), processor, [importlib.metadata.version(name) for name in _LIBRARIES])).encode()
+
+
+@functools.cache
+def _file_digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).digest()
+
+
+def source_digest(name: str) -> bytes | None:
+    """A digest of the source of the imported module or package `name`, for a key of an `Entry`.
+
+    None if there is no source, or if it changed after the process began: the running code may be either version.
+    """
+    module = sys.modules.get(name)
+    files = [file for root in getattr(module, "__path__", ()) for file in sorted(Path(root).rglob("*.py"))]
+    files = files or [Path(getattr(module, "__file__", None) or "")]
+    with contextlib.suppress(OSError):
+        digest = b"".join(map(_file_digest, files))
+        if all(file.suffix == ".py" and file.stat().st_ctime < _STARTED_AT for file in files):
+            return digest
+    return None
 
 
 class Entry:

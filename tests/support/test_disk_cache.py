@@ -1,9 +1,15 @@
 import os
+import sys
+import time
+import types
 
 import pytest
+import torch
 
 import bridge
-from bridge.ir import disk_cache
+from bridge.ir.context import mlir_context
+from bridge.kernels import library
+from bridge.support import disk_cache
 from bridge.support.disk_cache import Entry
 from dialects import quantum as qu
 from tests.helpers import run_python
@@ -32,6 +38,33 @@ def test_a_second_process_compiles_nothing(tmp_path):
     first, second = (run_python("-c", PROGRAM, cwd=tmp_path) for _ in range(2))
     assert first.stdout == "compiling\n" * 5 + "[-1.0, 1.0]\n", first.stderr
     assert second.stdout == "[-1.0, 1.0]\n", second.stderr
+
+
+def test_kernels_that_name_their_source_are_generated_once_until_it_changes(tmp_path, monkeypatch):
+    source, generated = tmp_path / "generator.py", []
+    source.write_text("first")
+    monkeypatch.setitem(sys.modules, "generator", types.SimpleNamespace(__file__=str(source)))
+    monkeypatch.setattr(library, "register_handler", lambda *_: None)
+
+    def kernel(frame):
+        generated.append(frame)
+        frame.result(0, torch.int64)[0] = 1
+
+    def generates(started_at=time.time() + 3600, **key):  # noqa: B008
+        """Load it as a new process would."""
+        monkeypatch.setattr(library, "_libraries", {})
+        monkeypatch.setattr(disk_cache, "_STARTED_AT", started_at)
+        disk_cache._file_digest.cache_clear()
+        generated.clear()
+        with mlir_context():
+            library.Library("cached", {"run": kernel}, **key).load()
+        return bool(generated)
+
+    assert [generates(sources=["generator"], parameters=n) for n in (1, 1, 2)] == [True, False, True]
+    source.write_text("second")
+    assert [generates(0, sources=["generator"], parameters=1) for _ in range(2)] == [True, True]
+    assert [generates(sources=["generator"], parameters=1) for _ in range(2)] == [True, False]
+    assert [generates() for _ in range(2)] == [True, True]
 
 
 def test_an_entry_is_found_only_by_its_own_sources():
