@@ -98,7 +98,8 @@ def verify(main: ir.Operation) -> None:
         raise BridgeError(f"{WRITES} is misplaced", fix=fix).at(source_line(main.location))
     for value_type, entry in zip(kind.inputs, arguments, strict=True):
         order = entry.get(LAYOUT)
-        is_order = isinstance(order, ir.DenseI64ArrayAttr) and sorted(order) == [*range(getattr(value_type, "rank", 0))]
+        is_list = isinstance(order, ir.DenseI64ArrayAttr | ir.DenseIntElementsAttr)  # A portable artifact gives these.
+        is_order = is_list and sorted(order) == [*range(getattr(value_type, "rank", 0))]
         if order is not None and not is_order:
             raise BridgeError(f"{LAYOUT} does not fit {value_type}", fix="list each dimension once, in an array<i64>")
     for value_type in (*kind.inputs, *kind.results):
