@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import predispatch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 VMAP_MARKS = (predispatch._vmap_increment_nesting, predispatch._vmap_decrement_nesting)
 DIFFERENTIATING_MARKS = (predispatch._unwrap_for_grad, predispatch._jvp_increment_nesting)
@@ -39,6 +40,13 @@ class UnrecordedVmap(torch.overrides.TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
             return func(*args, **(kwargs or {}))
+
+
+def annotate_vmap_markers() -> None:
+    """Give the markers of `vmap` in the regions traced so far the example value that export's verifier demands."""
+    regions = (module for module in get_proxy_mode().tracer.root.modules() if isinstance(module, fx.GraphModule))  # type: ignore[union-attr]
+    for node in (node for region in regions for node in region.graph.nodes if node.target in VMAP_MARKS):
+        node.meta.setdefault("val", None)
 
 
 @contextlib.contextmanager
