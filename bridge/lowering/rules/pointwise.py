@@ -8,7 +8,7 @@ from typing import Any
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.lowering.rules.arithmetic import truncate
-from bridge.lowering.rules.common import aten, is_integral, prims, wide
+from bridge.lowering.rules.common import aten, is_integral, prims, spread, wide
 from bridge.lowering.table import rule
 
 _FUNCTIONS = {
@@ -78,8 +78,8 @@ def _not(out: Spec, x: Tensor) -> Tensor:
 
 
 @rule(aten._conj.default, aten._conj_physical.default, prims.conj.default)
-def _conjugate(out: Spec, x: Tensor) -> Tensor:
-    return hlo.conjugate(x)
+def _conjugate(out: Spec, x: hlo.Operand) -> Tensor:
+    return hlo.conjugate(spread(x, out))  # Gradient formulas pass Python's complex numbers on as they are.
 
 
 @rule(aten._to_copy.default, prims.convert_element_type.default)
