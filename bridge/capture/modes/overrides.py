@@ -1,7 +1,8 @@
-"""Calls that torch.export fails on, written in calls that it captures. Most would read a tensor's value in Python."""
+"""Overrides for the torch functions that torch.export fails on or gets wrong, in calls that it captures correctly."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import traceback
@@ -15,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from bridge.adapters.torch import all_true, assert_true, python_assert
+from bridge.adapters.torch_autograd import set_grad_enabled
 from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS
+from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.errors import BridgeError
 
 _OWNERS = WeakTensorKeyDictionary()
@@ -94,7 +97,7 @@ def _get_data(x: Tensor) -> Tensor:
 
 
 def _set_data(x: Tensor, new: Tensor) -> None:
-    """torch.export would drop the assignment. That of `x.data *= 2` has nothing left to do."""
+    """Refuse `x.data = new`, which torch.export would drop. The assignment that ends `x.data *= 2` is harmless."""
     is_own = new is x or (new in _OWNERS and _OWNERS[new]() is x)
     if not is_own or (new.shape, new.stride()) != (x.shape, x.stride()):
         cause = "assigning to .data gives a tensor other memory, which a program cannot do"
@@ -106,6 +109,23 @@ def _refuse_differentiation(*_: Any, **__: Any) -> None:
     raise BridgeError(cause, fix="differentiate the compiled program's results, with .backward()")
 
 
+def _dropout(function: Callable[..., Tensor], input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
+    """Where it drops nothing, eager returns the input itself, but the fake kernel returns a copy."""
+    result = function(input, p, *args, **kwargs)
+    is_training = args[0] if args else kwargs.get("training", kwargs.get("train", True))
+    return result if is_training and p != 0 else input
+
+
+def _on_a_copy(function: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For an op that always makes a new tensor in eager, but whose fake kernel may return the input."""
+    return function(input.clone(), *args, **kwargs)
+
+
+def _spellings(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name)
+    return [getattr(torch, name), packet, packet.default]
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "equal": _equal,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
@@ -113,10 +133,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "corrcoef": _correlation,
 }
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
-    **{getattr(owner, name): spelling for name, spelling in _FUNCTIONS.items() for owner in (torch, Tensor)},
+    **{getattr(owner, name): override for name, override in _FUNCTIONS.items() for owner in (torch, Tensor)},
     **dict.fromkeys(
         (*DIFFERENTIATING_MARKS, torch.autograd.grad, torch.autograd.backward, Tensor.backward), _refuse_differentiation
     ),
+    **{f: functools.partial(_dropout, f) for f in (torch.nn.functional.dropout, *_spellings("dropout"))},
+    **{f: functools.partial(_on_a_copy, f) for f in (*_spellings("native_dropout"), *_spellings("channel_shuffle"))},
     python_assert: _assert,
     all_true: _all_true,
     torch.combinations: _combinations,
@@ -126,9 +148,18 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
 
 
 class Overrides(TorchFunctionMode):
+    """Runs each function's override in its place, and keeps the recorded grad mode right."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._grad_mode = GradModeTracker()
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if not torch.compiler.is_dynamo_compiling():
+            if func is set_grad_enabled:
+                return self._grad_mode.switch(*args)
+            self._grad_mode.before_op()
             func = _OVERRIDES.get(func, func)
         return func(*args, **(kwargs or {}))
