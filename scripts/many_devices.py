@@ -11,7 +11,7 @@ import torch
 
 import bridge
 from dialects import quantum as qu
-from dialects.quantum.portable import blocks
+from dialects.quantum.simulators.statevector.stablehlo import blocks
 from scripts.scaling import Tensor, layer, looped
 
 QUBITS = 20

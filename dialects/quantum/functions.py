@@ -11,9 +11,10 @@ import torch
 
 import bridge
 from bridge import BridgeError, ext
-from dialects.quantum import ops, tape, validation
-from dialects.quantum.gates import GATES, Gate
-from dialects.quantum.register import REUSE_FIX, Layout
+from dialects.quantum.ir import ops, validation
+from dialects.quantum.ir.gates import GATES, Gate
+from dialects.quantum.ir.register import REUSE_FIX, Layout
+from dialects.quantum.reference import tape
 
 Register: TypeAlias = torch.Tensor
 Wire: TypeAlias = int | torch.Tensor

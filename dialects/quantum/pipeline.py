@@ -6,16 +6,28 @@ import functools
 
 from bridge import ext
 from bridge.ext import ir
-from dialects.quantum import backward, forward, gradients, lowering, modifiers, optimize, shifts  # noqa: F401  Imports enter rules.
-from dialects.quantum.interop import catalyst, qasm
-from dialects.quantum.native.simulator import NativeSimulator
-from dialects.quantum.portable import PortableSimulator
+from dialects.quantum.formats import catalyst, qasm
+from dialects.quantum.gradients import (
+    adjoint,  # noqa: F401  Imports enter rules.
+    parameter_shift,
+)
+from dialects.quantum.simulators import (
+    backward,  # noqa: F401  Imports enter rules.
+    forward,  # noqa: F401  Imports enter rules.
+    lowering,
+)
+from dialects.quantum.simulators.statevector.native.simulator import NativeSimulator
+from dialects.quantum.simulators.statevector.stablehlo import StablehloSimulator
+from dialects.quantum.transforms import (
+    modifiers,
+    peephole,
+)
 
 
 @ext.register_pass("quantum-to-stablehlo")
 def to_stablehlo(module: ir.Operation) -> None:
     """Simulate registers in StableHLO alone."""
-    lowering.lower(module, functools.partial(PortableSimulator, devices=ext.device_count(module)))
+    lowering.lower(module, functools.partial(StablehloSimulator, devices=ext.device_count(module)))
 
 
 @ext.register_pass("quantum-to-native")
@@ -26,10 +38,10 @@ def to_native(module: ir.Operation) -> None:
 
 ext.register_dialect(
     "quantum",
-    optimize=[optimize.remove_clones, optimize.cancel_inverses, optimize.merge_rotations],
+    optimize=[peephole.remove_clones, peephole.cancel_inverses, peephole.merge_rotations],
     lower=[to_stablehlo],
     lower_native=[to_native],
-    gradient_methods={"parameter-shift": shifts.with_shifts},
+    gradient_methods={"parameter-shift": parameter_shift.apply_shift_rule},
     rewrite_graph=modifiers.resolve,
     stages={"qasm": qasm.write, "catalyst": catalyst.write},
     check_runnable=lowering.require_memory,

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from bridge import BridgeError
-from dialects.quantum.calls import Call
-from dialects.quantum.devices.decomposition import decomposed
-from dialects.quantum.gates import GATES
+from dialects.quantum.ir.calls import Call
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.transforms.decompose import decomposed
 
 if TYPE_CHECKING:
     from dialects.quantum.devices.interface import Device

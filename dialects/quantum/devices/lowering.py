@@ -9,13 +9,13 @@ import torch
 
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
-from dialects.quantum.calls import Call
-from dialects.quantum.checks import check_wires
 from dialects.quantum.devices import driver
-from dialects.quantum.devices.decomposition import decompose_into, decomposed
-from dialects.quantum.gates import GATES
-from dialects.quantum.moves import remove_last_clones
-from dialects.quantum.register import REGISTER, Layout
+from dialects.quantum.ir.calls import Call
+from dialects.quantum.ir.checks import check_wires
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.register import REGISTER, Layout
+from dialects.quantum.transforms.decompose import decompose_into, decomposed
+from dialects.quantum.transforms.elide_clones import elide_clones
 
 if TYPE_CHECKING:
     from dialects.quantum.devices.interface import Device
@@ -137,7 +137,7 @@ def lower(module: ir.Operation, device: Device) -> None:
         if op.name == "quantum.alloc" and Layout.of_type(op.result.type).batch:
             error = lowering.refusal("a batch of registers", "loop over the batch")
             raise error.at(ext.source_line(op.location))
-    remove_last_clones(module)
+    elide_clones(module)
     decompose_into(getattr(device, "gates", "no attribute gates")).rewrite(module)
     for op in ext.walk(module):
         if op.name in _GATE_OPS:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge import BridgeError, ext
 from dialects.quantum.devices.interface import Device
-from dialects.quantum.gates import GATES, PAULIS
+from dialects.quantum.ir.gates import GATES, PAULIS
 
 _STATES_AT_ONCE = 3
 

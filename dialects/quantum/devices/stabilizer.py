@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge import BridgeError
 from dialects.quantum.devices.interface import Device
-from dialects.quantum.gates import GATES
+from dialects.quantum.ir.gates import GATES
 
 
 class Stim(Device):

@@ -8,8 +8,8 @@ from typing import Any
 
 from bridge import ext, hlo
 from bridge.ext import ir
-from dialects.quantum.gates import GATES, SWAP, UNITARY_OPS, X
-from dialects.quantum.register import REGISTER, Layout
+from dialects.quantum.ir.gates import GATES, SWAP, UNITARY_OPS, X
+from dialects.quantum.ir.register import REGISTER, Layout
 
 CONTROL, NOT, CROSS = "●", "⊕", "×"
 

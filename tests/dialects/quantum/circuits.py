@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 import bridge
 from dialects import quantum as qu
-from dialects.quantum.gates import GATES
+from dialects.quantum.ir.gates import GATES
 
 ANGLES = 6
 

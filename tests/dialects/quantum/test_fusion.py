@@ -7,10 +7,10 @@ import torch
 
 import bridge
 from dialects import quantum as qu
-from dialects.quantum.gates import X
-from dialects.quantum.portable import blocks
-from dialects.quantum.portable.fusion import blocks_of
-from dialects.quantum.steps import Step
+from dialects.quantum.ir.gates import X
+from dialects.quantum.simulators.statevector.stablehlo import blocks
+from dialects.quantum.simulators.statevector.stablehlo.fusion import blocks_of
+from dialects.quantum.simulators.steps import Step
 from tests.dialects.quantum.circuits import angles, assert_close, random_unitary, spread, with_gradients
 from tests.helpers import only_in_interop
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dialects import quantum as qu
-from dialects.quantum.gates import GATES
+from dialects.quantum.ir.gates import GATES
 from tests.dialects.quantum.circuits import angles, assert_all_agree, assert_close, random_unitary, spread
 
 PENNYLANE = json.loads((Path(__file__).parent / "pennylane.json").read_text())

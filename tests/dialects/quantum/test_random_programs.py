@@ -6,8 +6,8 @@ import torch
 
 import bridge
 from dialects import quantum as qu
-from dialects.quantum.native import simulator
-from dialects.quantum.native.state import Tuning
+from dialects.quantum.simulators.statevector.native import simulator
+from dialects.quantum.simulators.statevector.native.state import Tuning
 from tests.dialects.quantum.circuits import (
     EDGES,
     Flow,

@@ -5,10 +5,10 @@ import torch
 import bridge
 from bridge import BridgeError
 from dialects import quantum as qu
-from dialects.quantum.calls import Call
 from dialects.quantum.devices import Device, Recorder, Stim, decompose_into
-from dialects.quantum.devices.decomposition import decomposed
-from dialects.quantum.gates import GATES
+from dialects.quantum.ir.calls import Call
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.transforms.decompose import decomposed
 from tests.dialects.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy
 
 CLIFFORD = ["h", "x", "y", "z", "s", "sx", "cnot", "cz", "swap"]

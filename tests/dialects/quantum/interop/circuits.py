@@ -7,7 +7,7 @@ import torch
 
 import bridge
 from dialects import quantum as qu
-from dialects.quantum.gates import GATES
+from dialects.quantum.ir.gates import GATES
 from tests.helpers import ROOT
 
 H2 = json.loads((ROOT / "examples/data/h2.json").read_text())

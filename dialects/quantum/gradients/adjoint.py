@@ -1,0 +1,122 @@
+"""The adjoint method: each op's backward op, which takes a pair of state and cotangent back over it.
+
+Gates are undone on both halves, so a backward program keeps no state for them, however deep the circuit is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from bridge import ext
+from dialects.quantum.ir import ops
+from dialects.quantum.ir.definition import define
+from dialects.quantum.ir.register import PAIR, REGISTER
+
+Tensor = torch.Tensor
+quantum = torch.ops.quantum
+
+RANDOM_OUTCOME = (
+    "the gradient through a random measurement is that of the result given the outcomes that were drawn; "
+    "it leaves out how their chances change, so its mean need not be the gradient of the mean"
+)
+
+
+def _fake_pair(amplitudes: Tensor) -> Tensor:
+    return torch.stack([ops.fake_load(amplitudes)] * 2)
+
+
+def _same_pair(pair: Tensor, **_: Any) -> Tensor:
+    return torch.empty_like(pair)
+
+
+def _fake_sum(pair: Tensor, other: Tensor) -> Tensor:
+    ops.require_shape("the other pair", other, pair)
+    return torch.empty_like(pair)
+
+
+define("start_pair(Tensor amplitudes) -> Tensor", _fake_pair, None, returns=PAIR)
+define("add_pairs(Tensor pair, Tensor other) -> Tensor", _fake_sum, None, returns=PAIR)
+define("clone_pair(", _same_pair, None, returns=PAIR, consumes=False, is_defined=True)
+ext.register_opaque_gradient(
+    REGISTER, ext.OpaqueGradient(ops.state, ops.load, quantum.start_pair.default, quantum.add_pairs.default)
+)
+
+
+def _define_backward(name: str, parameters: str, differentiable: Sequence[str], *, is_readout: bool = False) -> None:
+    """The backward op takes the pair, then the op's own `parameters`, and a readout's takes its result's cotangent.
+
+    It returns the pair, and the gradient of each of the `differentiable` arguments.
+    """
+    forward = getattr(quantum, name).default
+
+    def fake(pair: Tensor, cotangent: Tensor | None = None, **arguments: Any) -> Any:
+        result = forward(pair[0], **arguments)
+        if cotangent is not None:
+            ops.require_shape("the cotangent", cotangent, result)
+        gradients = [torch.empty_like(arguments[key]) for key in differentiable]
+        return (torch.empty_like(pair), *gradients) if gradients else torch.empty_like(pair)
+
+    signature = ", ".join(filter(None, ["Tensor pair", "Tensor cotangent" if is_readout else "", parameters]))
+    backward = define(
+        f"{name}_backward({signature}) -> ({', '.join(['Tensor'] * (1 + len(differentiable)))})",
+        fake,
+        None,
+        returns=PAIR,
+    )
+
+    def rule(cotangents: Sequence[Tensor], results: Any, q: ext.OpaqueOperand, **arguments: Any) -> Mapping[str, Any]:
+        ops.refuse_estimate(arguments.pop("shots", None))
+        if "coefficients" in arguments and arguments["coefficients"] is None:
+            arguments["coefficients"] = torch.ones(len(arguments["words"]), dtype=torch.float64)
+        found = (
+            backward(q.cotangent, cotangents[0], **arguments) if is_readout else backward(cotangents[0], **arguments)
+        )
+        return dict(zip(("q", *differentiable), found if differentiable else [found], strict=True))
+
+    ext.register_gradient(forward, rule)
+
+
+for _name, _parameters in ops.unitary_parameters.items():
+    _tensors = [part.split()[1] for part in _parameters.split(", ") if part.startswith("Tensor")]
+    _define_backward(_name, _parameters + ops.MODIFIED, _tensors)
+_define_backward("prepare", "Tensor amplitudes, SymInt[] wires", ["amplitudes"])
+_define_backward("expval", "Tensor coefficients, str[] words", ["coefficients"], is_readout=True)
+_define_backward("var", "Tensor coefficients, str[] words", ["coefficients"], is_readout=True)
+_define_backward("expval_z", "SymInt[] wires", [], is_readout=True)
+_define_backward("probs", "SymInt[]? wires=None", [], is_readout=True)
+_define_backward("state", "", [], is_readout=True)
+
+
+def _fake_cotangent(pair: Tensor) -> Tensor:
+    return ops.fake_state(pair[0])
+
+
+def _fake_measure_backward(pair: Tensor, before: Tensor, bit: Tensor, wire: int, reset: bool) -> Tensor:
+    ops.require_shape("the state before", before, ops.fake_state(pair[0]))
+    ops.require_shape("the bit", bit, ops.measure(pair[0], wire)[1])
+    return torch.empty_like(pair)
+
+
+define("read_cotangent(Tensor pair) -> Tensor", _fake_cotangent, None)
+define(
+    "measure_backward(Tensor pair, Tensor before, Tensor bit, SymInt wire, bool reset=False) -> Tensor",
+    _fake_measure_backward,
+    None,
+    returns=PAIR,
+)
+
+
+def _through_measure(cotangents: Any, results: Any, q: ext.OpaqueOperand, wire: int, reset: bool, **_: Any) -> Any:
+    """A collapse cannot be undone, so this is the one op for which the state is saved."""
+    return {"q": quantum.measure_backward.default(cotangents[0], q.saved, results[1], wire, reset)}
+
+
+ext.register_gradient(
+    ops.measure, _through_measure, caveat=lambda postselect, **_: RANDOM_OUTCOME if postselect is None else None
+)
+ext.register_gradient(
+    ops.load, lambda cotangents, results, amplitudes: {"amplitudes": quantum.read_cotangent.default(cotangents[0])}
+)

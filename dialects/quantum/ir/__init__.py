@@ -1,0 +1,1 @@
+"""The dialect itself: gate records, ops, the register type and their verifiers."""

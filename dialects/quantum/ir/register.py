@@ -1,0 +1,110 @@
+"""Registers: in PyTorch the amplitudes as pairs of real numbers, and in the IR an opaque type."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bridge import BridgeError, ext, hlo
+from bridge.ext import ir
+
+MAX_SIMULATED = 40
+"""A larger register can only be exported. Its fake tensor has a stand-in shape, since the true size would overflow."""
+
+_PLACEHOLDER = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What is known of a register at compile time. `batch` is empty or has one size."""
+
+    qubits: int
+    dtype: torch.dtype
+    batch: tuple[Any, ...] = ()
+
+    @staticmethod
+    def of_shape(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
+        if len(shape) in (2, 3) and dtype in (torch.float32, torch.float64):
+            # Dynamo makes every size symbolic, but these two are fixed.
+            rows, columns = int(shape[-2]), int(shape[-1])
+            if columns == _PLACEHOLDER and rows > MAX_SIMULATED:
+                return Layout(rows, dtype.to_complex(), tuple(shape[:-2]))
+            if columns == 2 and rows > 1 and rows.bit_count() == 1:
+                return Layout(rows.bit_length() - 1, dtype.to_complex(), tuple(shape[:-2]))
+        raise BridgeError(f"{ext.describe(shape, dtype)} is not a register", fix="make one with alloc(n)")
+
+    @staticmethod
+    def of(q: torch.Tensor) -> Layout:
+        return Layout.of_shape(q.shape, q.dtype)
+
+    @staticmethod
+    def of_type(kind: ir.Type) -> Layout:
+        return Layout.of_parameters(*ext.type_parameters(kind))
+
+    @staticmethod
+    def of_parameters(qubits: int, amplitude: ir.Type) -> Layout:
+        is_batched = isinstance(amplitude, ir.RankedTensorType)
+        batch = tuple(size if size >= 0 else None for size in amplitude.shape) if is_batched else ()
+        dtype = ext.torch_dtype(amplitude.element_type if is_batched else amplitude)
+        if not isinstance(qubits, int) or qubits < 1 or len(batch) != is_batched or not dtype.is_complex:
+            raise BridgeError("a register's type has its number of qubits, then complex<f64> or tensor<Bxcomplex<f64>>")
+        return Layout(qubits, dtype, batch)
+
+    def parameters(self) -> tuple[int, ir.Type]:
+        """The number of qubits, and the type of one amplitude across the batch."""
+        return self.qubits, hlo.tensor_type(self.batch, self.dtype) if self.batch else ext.element_type(self.dtype)
+
+    @property
+    def real(self) -> torch.dtype:
+        return self.dtype.to_real()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return (*self.batch, *((self.qubits, _PLACEHOLDER) if self.qubits > MAX_SIMULATED else (2**self.qubits, 2)))
+
+    @property
+    def copies(self) -> int:
+        return self.batch[0] if self.batch else 1
+
+    def require_memory(self, states: int = 1) -> None:
+        subject = f"a register of {self.qubits} qubits" + (f" in a batch of {self.copies}" if self.batch else "")
+        fix = "use fewer qubits" + (" or dtype=torch.complex64" if self.dtype is torch.complex128 else "")
+        count = states * self.dtype.itemsize * (self.copies or 1) << self.qubits
+        ext.require_memory(count, subject, f"{fix}; bridge.export needs no such memory")
+
+
+def _register_tensor(*parameters: Any) -> tuple[Sequence[int | None], torch.dtype]:
+    layout = Layout.of_parameters(*parameters)
+    return layout.shape, layout.real
+
+
+def _pair_tensor(*parameters: Any) -> tuple[Sequence[int | None], torch.dtype]:
+    shape, dtype = _register_tensor(*parameters)
+    return (2, *shape), dtype
+
+
+LIBRARY = torch.library.Library("quantum", "DEF")
+LIBRARY.define("clone(Tensor q) -> Tensor")
+LIBRARY.define("clone_pair(Tensor pair) -> Tensor")
+
+REUSE_FIX = "assign the result, as in `q = qu.h(q, 0)`; to keep a register for later, pass q.clone()"
+REGISTER = ext.OpaqueType(
+    "quantum.register",
+    ("qubits", "amplitude"),
+    from_tensor=lambda shape, dtype: Layout.of_shape(shape, dtype).parameters(),
+    to_tensor=_register_tensor,
+    copy=torch.ops.quantum.clone.default,
+    reuse_fix=REUSE_FIX,
+)
+PAIR = ext.OpaqueType(
+    "quantum.pair",
+    ("qubits", "amplitude"),
+    from_tensor=lambda shape, dtype: Layout.of_shape(shape[1:], dtype).parameters(),
+    to_tensor=_pair_tensor,
+    copy=torch.ops.quantum.clone_pair.default,
+    reuse_fix="use the pair that the op returned",
+)
+"""A register's state together with its cotangent, as a backward program carries them toward the start."""

@@ -1,0 +1,1 @@
+"""The ops in eager PyTorch: the reference that the compiled simulators are checked against."""

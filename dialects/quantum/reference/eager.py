@@ -1,0 +1,157 @@
+"""The ops in plain PyTorch: slow, differentiable, and the reference for the compiled ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from dialects.quantum.ir.gates import PAULIS, Gate, GateMatrix
+from dialects.quantum.ir.register import Layout
+
+Tensor = torch.Tensor
+Wires = Sequence[int]
+
+
+def amplitudes(q: Tensor) -> Tensor:
+    return torch.complex(q[..., 0], q[..., 1])
+
+
+def register(state: Tensor) -> Tensor:
+    return torch.stack([state.real, state.imag], -1)
+
+
+def _grouped(state: Tensor, wires: Wires) -> Tensor:
+    """Shape (*batch, outcome of `wires`, outcome of the others)."""
+    batch, qubits = state.shape[:-1], int(state.shape[-1]).bit_length() - 1
+    moved = state.reshape(*batch, *[2] * qubits).movedim(
+        [len(batch) + w for w in wires], [len(batch) + k for k in range(len(wires))]
+    )
+    return moved.reshape(*batch, 2 ** len(wires), 2 ** (qubits - len(wires)))
+
+
+def _ungrouped(groups: Tensor, wires: Wires) -> Tensor:
+    batch, qubits = groups.shape[:-2], int(groups.shape[-2] * groups.shape[-1]).bit_length() - 1
+    moved = groups.reshape(*batch, *[2] * qubits).movedim(
+        [len(batch) + k for k in range(len(wires))], [len(batch) + w for w in wires]
+    )
+    return moved.reshape(*batch, 2**qubits)
+
+
+def _times(state: Tensor, matrix: Tensor, wires: Wires, controls: Wires = ()) -> Tensor:
+    groups, size = _grouped(state, [*controls, *wires]), 2 ** len(wires)
+    changed = matrix.to(state.dtype) @ groups[..., -size:, :]
+    return _ungrouped(torch.cat([groups[..., :-size, :], changed], -2), [*controls, *wires])
+
+
+def _pauli_times(state: Tensor, word: str, wires: Wires) -> Tensor:
+    for letter, wire in zip(word, wires, strict=True):
+        state = state if letter == "I" else _times(state, torch.tensor(PAULIS[letter].tolist()), [wire])
+    return state
+
+
+def _matrix(form: GateMatrix, angle: Tensor | None) -> Tensor:
+    parts = (form.constant, form.cosine, form.sine)
+    constant, cosine, sine = (torch.tensor(part.tolist(), dtype=torch.complex128) for part in parts)
+    if angle is None:
+        return constant
+    scaled = form.rate * angle.to(torch.float64)[..., None, None]
+    return constant + scaled.cos() * cosine + scaled.sin() * sine
+
+
+def unitary(q: Tensor, matrix: Tensor, wires: Wires, controls: Wires, adjoint: bool) -> Tensor:
+    return register(_times(amplitudes(q), matrix.mH if adjoint else matrix, wires, controls))
+
+
+def gate(record: Gate, q: Tensor, wires: Wires, controls: Wires, adjoint: bool, **angles: Tensor) -> Tensor:
+    given: list[Tensor | None] = [angles[name] for name in record.angles] or [None]
+    product, *later = (_matrix(form, angle) for form, angle in zip(record.factors, given, strict=True))
+    for factor in later:
+        product = factor @ product
+    return unitary(q, product, wires[record.controls :], [*controls, *wires[: record.controls]], adjoint)
+
+
+def pauli_rot(q: Tensor, angle: Tensor, word: str, wires: Wires, controls: Wires, adjoint: bool) -> Tensor:
+    state = amplitudes(q)
+    half = angle.to(torch.float64)[..., None] / (-2 if adjoint else 2)
+    rotated = (half.cos() * state - 1j * half.sin() * _pauli_times(state, word, wires)).to(state.dtype)
+    if controls:
+        parts = _grouped(state, controls)[..., :-1, :], _grouped(rotated, controls)[..., -1:, :]
+        rotated = _ungrouped(torch.cat(parts, -2), controls)
+    return register(rotated)
+
+
+def prepare(q: Tensor, amplitudes: Tensor, wires: Wires) -> Tensor:
+    rest = _grouped(state(q), wires)[..., :1, :]
+    return register(_ungrouped(amplitudes.to(rest.dtype)[..., None] * rest, wires))
+
+
+def state(q: Tensor) -> Tensor:
+    return amplitudes(q)
+
+
+def probs(q: Tensor, wires: Wires | None) -> Tensor:
+    weights = q.square().sum(-1)
+    return weights if wires is None else _grouped(weights, wires).sum(-1)
+
+
+def collapse(q: Tensor, bit: Tensor, wire: int, reset: bool) -> Tensor:
+    """The register once `bit` has been measured."""
+    groups, one = _grouped(amplitudes(q), [wire]), bit[..., None]
+    kept = torch.where(one, groups[..., 1, :], groups[..., 0, :])
+    kept = kept / torch.linalg.vector_norm(kept, dim=-1, keepdim=True)
+    stays_one = one & (not reset)
+    return register(_ungrouped(torch.stack([kept * ~stays_one, kept * stays_one], -2), [wire]))
+
+
+def _overlap(a: Tensor, b: Tensor) -> Tensor:
+    return (a.conj() * b).real.sum(-1)
+
+
+def paulis(q: Tensor, words: Sequence[str]) -> Tensor:
+    psi = amplitudes(q)
+    return torch.stack([_overlap(psi, _pauli_times(psi, word, range(len(word)))) for word in words], -1)
+
+
+def weighted(terms: Tensor, coefficients: Tensor | None) -> Tensor:
+    return (terms if coefficients is None else terms * coefficients.to(terms.dtype)).sum(-1)
+
+
+def expval(q: Tensor, coefficients: Tensor | None, words: Sequence[str]) -> Tensor:
+    return weighted(paulis(q, words), coefficients)
+
+
+def expval_z(q: Tensor, wires: Wires) -> Tensor:
+    return torch.stack([-probs(q, [wire]).diff()[..., 0] for wire in wires], -1)
+
+
+def var(q: Tensor, coefficients: Tensor | None, words: Sequence[str]) -> Tensor:
+    psi = amplitudes(q)
+    applied = torch.zeros_like(psi)
+    for k, word in enumerate(words):
+        weight = 1 if coefficients is None else coefficients[..., k, None].to(q.dtype)
+        applied = applied + weight * _pauli_times(psi, word, range(len(word)))
+    return _overlap(applied, applied) - _overlap(psi, applied) ** 2
+
+
+def draw_outcomes(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
+    """Shape (*batch, shots): each outcome as a number."""
+    totals = probs(q, wires).double().cumsum(-1)
+    draws = torch.rand(*totals.shape[:-1], shots, dtype=torch.float64) * totals[..., -1:]
+    return torch.searchsorted(totals, draws, right=True)
+
+
+def sample(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
+    count = Layout.of(q).qubits if wires is None else len(wires)
+    return draw_outcomes(q, shots, wires)[..., None] >> torch.arange(count - 1, -1, -1) & 1
+
+
+def counts(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
+    outcomes = draw_outcomes(q, shots, wires)
+    return torch.zeros_like(probs(q, wires), dtype=torch.int64).scatter_add(-1, outcomes, torch.ones_like(outcomes))
+
+
+def estimated(exact: Tensor, shots: int) -> Tensor:
+    """The mean of `shots` results of ±1 for each expectation value."""
+    ones = torch.rand(*exact.shape, shots, dtype=torch.float64) < (1 + exact[..., None]) / 2
+    return (2 * ones.sum(-1).to(exact.dtype) - shots) / shots

@@ -1,0 +1,1 @@
+"""Lowering registers to simulators: the protocol, the choice of method, and a folder for each method."""

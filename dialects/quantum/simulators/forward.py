@@ -1,0 +1,173 @@
+"""How each op of a forward program is lowered, on either simulator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bridge import ext, hlo
+from dialects.quantum.ir import validation
+from dialects.quantum.ir.checks import check_isometry
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.simulators.lowering import LoweringContext, PendingRegister, rule
+from dialects.quantum.simulators.simulator import Pauli, Tensor
+from dialects.quantum.simulators.statevector.stablehlo import conjugate_transpose
+from dialects.quantum.simulators.steps import Step, Wire, steps_of
+from dialects.quantum.simulators.variance import Variance
+
+
+@rule("alloc")
+def _alloc(ctx: LoweringContext, **_: Any) -> PendingRegister:
+    return ctx.allocate()
+
+
+@rule("load", "start_pair")
+def _load(ctx: LoweringContext, amplitudes: Tensor) -> PendingRegister:
+    held = ctx.allocate()
+    held.flushed().write(held.per_copy(amplitudes, 1, held.layout.dtype))
+    return held
+
+
+@rule("clone", "clone_pair")
+def _clone(ctx: LoweringContext, **source: PendingRegister) -> PendingRegister:
+    return next(iter(source.values())).fork()
+
+
+def checked_wires(q: PendingRegister, arguments: dict[str, Any]) -> dict[str, Any]:
+    count = len(arguments["controls"])
+    wires = q.checked([*arguments["controls"], *arguments["wires"]])
+    return arguments | {"controls": wires[:count], "wires": wires[count:]}
+
+
+@rule(*GATES, "pauli_rot")
+def _gate(ctx: LoweringContext, q: PendingRegister, **arguments: Any) -> PendingRegister:
+    q.steps += steps_of(ctx.name, checked_wires(q, arguments))
+    return q
+
+
+def with_batch_dim(matrix: Tensor) -> Tensor:
+    return matrix if matrix.ndim == 3 else hlo.unsqueeze(matrix, 0)
+
+
+@rule("unitary")
+def _unitary(ctx: LoweringContext, q: PendingRegister, matrix: Tensor, adjoint: bool, **places: Any) -> PendingRegister:
+    check_isometry(q.layout, matrix, validation.NOT_UNITARY)
+    places, matrix = checked_wires(q, places), conjugate_transpose(matrix) if adjoint else matrix
+    target, *others = places["wires"]
+    if not others or q.simulator.can_defer(with_batch_dim(matrix), **places):
+        q.steps.append(Step(target, (*others, *places["controls"]), None, matrix))
+    else:
+        q.flushed().apply_isometry(with_batch_dim(matrix), **places)
+    return q
+
+
+@rule("prepare")
+def _prepare(ctx: LoweringContext, q: PendingRegister, amplitudes: Tensor, wires: Sequence[Wire]) -> PendingRegister:
+    column, wires = hlo.unsqueeze(amplitudes, amplitudes.ndim), q.checked(wires)
+    check_isometry(q.layout, column, validation.NOT_NORMALISED)
+    others = hlo.reduce("add", hlo.narrow(q.flushed().probabilities(wires), 1, 1, 2 ** len(wires) - 1), [1])
+    ext.check(others <= validation.min_probability(q.layout), validation.NOT_ZERO, error=ValueError)
+    q.flushed().apply_isometry(with_batch_dim(column), wires, [])
+    return q
+
+
+def collapse_step(wire: Wire, bit: Tensor, chance: Tensor, reset: bool) -> Step:
+    """The matrix that keeps the outcome `bit`, which had this chance."""
+    kept = hlo.constant([[[1.0, 0], [0, 0]], [[0, int(reset)], [0, int(not reset)]]])
+    is_one, scale = (hlo.reshape(x, (x.shape[0], 1, 1)) for x in (bit, 1 / hlo.unary("sqrt", chance)))
+    matrix = hlo.select(is_one, hlo.pick(kept, 0, 1), hlo.pick(kept, 0, 0)) * scale
+    return Step(wire, (), None, matrix, is_diagonal=not reset)
+
+
+@rule("measure")
+def _measure(
+    ctx: LoweringContext, q: PendingRegister, wire: Wire, reset: bool, postselect: int | None
+) -> tuple[PendingRegister, Tensor]:
+    (wire,) = q.checked([wire])
+    chances = q.flushed().probabilities([wire])
+    zero, one = hlo.pick(chances, 1, 0), hlo.pick(chances, 1, 1)
+    if postselect is None:
+        bit = ext.random_uniform(zero.shape) * (zero + one) >= zero
+    else:
+        bit = hlo.full(zero.shape, postselect, torch.bool)
+        possible = (one if postselect else zero) > validation.min_probability(q.layout)
+        ext.check(possible, validation.IMPOSSIBLE, error=ValueError)
+    q.steps.append(collapse_step(wire, bit, hlo.select(bit, one, zero), reset))
+    return q, bit
+
+
+def weights_of(q: PendingRegister, coefficients: Tensor | None, count: int) -> Tensor:
+    return hlo.full((q.layout.copies, count), 1 if coefficients is None else coefficients, torch.float64)
+
+
+@rule("expval")
+def _expval(
+    ctx: LoweringContext, q: PendingRegister, coefficients: Tensor | None, words: Sequence[str], shots: int | None
+) -> Tensor:
+    terms = q.flushed().paulis([Pauli.of(word) for word in words])
+    if shots is not None:
+        is_plus = ext.random_uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
+        terms = (2 * hlo.reduce("add", hlo.convert(is_plus, torch.float64), [2]) - shots) / shots
+    return hlo.reduce("add", terms if coefficients is None else terms * weights_of(q, coefficients, len(words)), [1])
+
+
+def z_terms(wires: Sequence[Wire]) -> list[Pauli]:
+    return [Pauli(0, 1 << wire, 0) for wire in wires]
+
+
+@rule("expval_z")
+def _expval_z(ctx: LoweringContext, q: PendingRegister, wires: Sequence[Wire], shots: int | None) -> Tensor:
+    if shots is None:
+        return q.flushed().paulis(z_terms(q.checked(wires)))
+    return 1 - 2 * hlo.reduce("add", hlo.convert(_sample(ctx, q, shots, wires), torch.float64), [1]) / shots
+
+
+@rule("var")
+def _var(ctx: LoweringContext, q: PendingRegister, coefficients: Tensor | None, words: Sequence[str]) -> Tensor:
+    variance = Variance(words, weights_of(q, coefficients, len(words)))
+    return variance.of(q.flushed().paulis(variance.terms))
+
+
+def wires_or_all(q: PendingRegister, wires: Sequence[Wire] | None) -> list[Wire]:
+    return q.checked(range(q.layout.qubits) if wires is None else wires)
+
+
+@rule("probs")
+def _probs(ctx: LoweringContext, q: PendingRegister, wires: Sequence[Wire] | None, shots: int | None) -> Tensor:
+    if shots is None:
+        return q.flushed().probabilities(wires_or_all(q, wires))
+    return hlo.convert(_counts(ctx, q, shots, wires), torch.float64) / shots
+
+
+@rule("state")
+def _state(ctx: LoweringContext, q: PendingRegister) -> Tensor:
+    return q.flushed().read()
+
+
+def _outcomes(q: PendingRegister, shots: int, wires: list[Wire]) -> Tensor:
+    """Shape (copies, shots). Each draw walks down a tree of sums, one wire at a time."""
+    copies, levels = q.layout.copies, [q.flushed().probabilities(wires)]
+    while len(levels) < len(wires):
+        levels.append(hlo.reduce("add", hlo.reshape(levels[-1], (copies, levels[-1].shape[1] // 2, 2)), [2]))
+    rest = ext.random_uniform((copies, shots)) * hlo.unsqueeze(hlo.reduce("add", levels[-1], [1]), 1)
+    copy, outcome = hlo.iota((copies, shots), 0), hlo.full((copies, shots), 0, torch.int64)
+    for level in reversed(levels):
+        zero, one = hlo.gather(level, [copy, 2 * outcome]), hlo.gather(level, [copy, 2 * outcome + 1])
+        is_one = (rest >= zero) & (one > 0)
+        rest, outcome = hlo.select(is_one, rest - zero, rest), 2 * outcome + hlo.convert(is_one, torch.int64)
+    return outcome
+
+
+@rule("sample")
+def _sample(ctx: LoweringContext, q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> Tensor:
+    chosen = wires_or_all(q, wires)
+    return (hlo.unsqueeze(_outcomes(q, shots, chosen), 2) >> (len(chosen) - 1 - hlo.iota([len(chosen)]))) & 1
+
+
+@rule("counts")
+def _counts(ctx: LoweringContext, q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> Tensor:
+    chosen = wires_or_all(q, wires)
+    outcomes, zeros = _outcomes(q, shots, chosen), hlo.full((q.layout.copies, 2 ** len(chosen)), 0, torch.int64)
+    return hlo.scatter(zeros, [hlo.iota(outcomes.shape, 0), outcomes], hlo.constant(1), lambda a, b: a + b)

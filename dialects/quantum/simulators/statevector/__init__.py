@@ -1,0 +1,1 @@
+"""The dense state vector, which can simulate every circuit."""

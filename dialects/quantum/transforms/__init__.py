@@ -1,0 +1,1 @@
+"""Rewrites from circuits to circuits."""
