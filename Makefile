@@ -1,16 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint format demo install-check
+# Without cached bytecode, each child process of the tests would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test pytest lint format demo install-check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Two workers share the cores, so idle threads must not spin.
-test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
+# The linters run beside the tests, and either can fail this target.
+test: .venv/installed
+	$(MAKE) --jobs 2 --keep-going --no-print-directory lint pytest
+
+# Two workers share the cores, so idle threads must not spin. One that runs out of tests takes some of the other's.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+
+pytest: .venv/installed
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check --output-format concise .

@@ -9,11 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from filecheck.matcher import Matcher
+from filecheck.options import Options
 from torch.utils import _pytree as pytree
 
 import bridge
+from tests import forked
 
 ROOT = Path(__file__).parent.parent
+_READ_AT_START = ("PYTHON", "OMP_", "MKL_", "JAX_", "TORCH", "TF_")
 only_in_interop = pytest.mark.skipif("LONG_TESTS" not in os.environ, reason="`make interop` runs this")
 
 
@@ -33,13 +37,11 @@ def assert_matches_eager(program, *args, target="cpu", rtol=None, atol=None, **o
 
 
 def filecheck(text, checks):
-    with tempfile.NamedTemporaryFile("w", suffix=".mlir") as file:
-        file.write(inspect.cleandoc(checks) + "\n")
-        file.flush()
-        done = subprocess.run(
-            [sys.executable, "-m", "filecheck", file.name], input=text, capture_output=True, text=True
-        )
-    assert done.returncode == 0, f"{done.stdout}{done.stderr}\n{text}"
+    """Assert that `text` matches these FileCheck directives. A failure's details are in the captured output."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "checks").write_text(inspect.cleandoc(checks) + "\n")
+        Path(folder, "input").write_text(text)
+        assert Matcher.from_opts(Options(f"{folder}/checks", f"{folder}/input")).run() == 0, text
 
 
 def blamed_code(error):
@@ -47,14 +49,15 @@ def blamed_code(error):
     return Path(error.where.file).read_text().splitlines()[error.where.line - 1]
 
 
-def run_python(*arguments, cwd=ROOT, stdin=None, **environment):
-    """A fresh process that imports this checkout."""
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+def run_python(*arguments, cwd=ROOT, stdin=None, fresh=False, timeout=600, **environment):
+    """Run Python in a child process that imports this checkout.
+
+    The child is forked with torch and JAX imported. It is a new interpreter if `fresh`, for a test of how a process
+    starts or ends, or if it gets an option or a variable that is read at the start.
+    """
+    arguments = [*map(str, arguments)]
+    settings = {"cwd": cwd, "env": {**os.environ, "PYTHONPATH": str(ROOT), **environment}, "input": stdin}
+    has_option = arguments[0].startswith("-") and arguments[0] not in ("-c", "-m")
+    if fresh or has_option or any(name.startswith(_READ_AT_START) for name in environment):
+        return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=timeout, **settings)
+    return forked.run(arguments, timeout=timeout, **settings)
