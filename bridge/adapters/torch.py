@@ -6,8 +6,6 @@ import contextlib
 import ctypes
 import functools
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -105,16 +103,6 @@ def autograd_forwards() -> dict[Any, str]:
         kinds += kind.__subclasses__()
     methods = {inspect.unwrap(kind.forward): kind.__name__ for kind in reversed(kinds)}
     return {method.__code__: name for method, name in methods.items() if inspect.isfunction(method)}
-
-
-def running_autograd_function() -> str | None:
-    """The name of the `torch.autograd.Function` whose forward method is running, if any."""
-    # `apply` has no Python frame from PyTorch 2.14 on. But unlike `no_grad`, it also turns forward gradients off.
-    if torch._C._is_fwd_grad_enabled():
-        return None
-    names = autograd_forwards()
-    running = (names[frame.f_code] for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code in names)
-    return next(running, None if torch.is_inference_mode_enabled() else "Function")
 
 
 def has_fake_kernel(op: OpOverload) -> bool:

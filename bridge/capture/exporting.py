@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bridge.adapters.torch import FakeTensor, keeping_custom_ops
-from bridge.adapters.torch_modes import accepting_vmap_in_regions
+from bridge.adapters.torch_modes import annotate_vmap_markers
 from bridge.capture.adopt import Captured, adopt, is_dense_cpu
 from bridge.capture.context import context
 from bridge.capture.control_flow.associative import looping_tree_scans
@@ -71,11 +71,13 @@ def capture(
         positional, keywords = call.fill(inputs)
         attributes = Attributes(environment.modules)
         with (
+            explaining_failures(),
             dynamic.watching(inputs),
             context.using(modules=environment.modules),
             cumulative_averages(environment.modules),
         ):
             returned = program(*positional, **keywords)
+        annotate_vmap_markers()
         if any(seen.ndim != given.ndim for seen, given in zip(inputs, tensors, strict=True)):
             raise reshaped_input_error()  # torch.export would fail on it first, and obscurely.
         flat, template = Template.split(opening_objects(returned), (torch.Tensor, *SYMBOLIC))
@@ -93,7 +95,6 @@ def capture(
         with (
             explaining_failures(),
             keeping_custom_ops(),
-            accepting_vmap_in_regions(),
             looping_tree_scans(),
             torch.inference_mode(False),
         ):

@@ -17,8 +17,8 @@ from bridge.adapters.torch import (
     has_fake_kernel,
     is_custom,
     pytree,
-    running_autograd_function,
 )
+from bridge.adapters.torch_autograd import running_function
 from bridge.capture.context import context
 from bridge.capture.modes.node_cache import NodeCache
 from bridge.capture.modes.overrides import Overrides
@@ -123,11 +123,10 @@ class _Locating(TorchFunctionMode):
             cause = "a compiled backward program cannot run a tensor's hook"
             raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
         meta, where = torch.fx.traceback.get_current_meta(), user_line()
-        outer = meta.get("stack_trace")
+        outer = meta.get("stack_trace", "")
         if where:
-            # Gradients are off inside an autograd function, and the graph shows nothing else of it.
-            function = None if torch.is_grad_enabled() else running_autograd_function()
-            name = f"{function}.apply" if function else "forward"
+            function = running_function()  # The graph shows nothing else of an autograd function.
+            name = f"{function[0]}.apply" if function else "forward"
             meta["stack_trace"] = f'  File "{where.file}", line {where.line}, in {name}\n    \n'
         try:
             return func(*args, **(kwargs or {}))
