@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from bridge.errors import BridgeError, BridgeWarning, CallbackWarning, FallbackWarning, GradientWarning
+from bridge.errors import (
+    BridgeError,
+    BridgeWarning,
+    CallbackWarning,
+    FallbackWarning,
+    GradientWarning,
+    RecompileWarning,
+    StateWarning,
+)
 
 if TYPE_CHECKING:
     from bridge import backends, dynamo, ext, hlo, kernels
@@ -37,7 +45,8 @@ _HOMES = {
 }
 _SUBMODULES = ("backends", "dynamo", "ext", "hlo", "kernels")
 
-__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", "FallbackWarning", "GradientWarning", *_SUBMODULES]
+__all__ = ["BridgeError", "BridgeWarning", "CallbackWarning", "FallbackWarning", "GradientWarning"]
+__all__ += ["RecompileWarning", "StateWarning", *_SUBMODULES]
 __all__ += [name for names in _HOMES.values() for name in names]
 
 

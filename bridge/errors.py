@@ -12,10 +12,12 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class SourceLine(NamedTuple):
+    """A line of a source file. It prints as `file:line: code`."""
+
     file: str
     line: int
 
@@ -38,7 +40,7 @@ class BridgeError(RuntimeError):
         self._is_placed = where is not None
 
     def at(self, where: SourceLine | None) -> BridgeError:
-        """Blame `where`, if it is known, in place of the line that was running. The first such call counts."""
+        """Set the error's source line to `where`, unless that is None or a line was set before. Returns the error."""
         if where and not self._is_placed:
             self.where, self._is_placed = where, True
         return self
@@ -46,6 +48,18 @@ class BridgeError(RuntimeError):
     def __str__(self) -> str:
         lines = [self.cause, self.where and f"  at {self.where}", self.fix and f"  fix: {self.fix}"]
         return "\n".join(line for line in lines if line)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments, and those of `bridge_error_like` cannot be found by name.
+        kind = type(self)
+        return _new_error, (kind.__bases__[-1] if kind.__module__ == "bridge" else kind, self.args), vars(self)
+
+
+def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BridgeError:
+    combined = kind if issubclass(kind, BridgeError) else bridge_error_like(kind)
+    error = combined.__new__(combined)
+    error.args = args
+    return error
 
 
 class BridgeWarning(UserWarning):
@@ -64,8 +78,20 @@ class GradientWarning(BridgeWarning):
     """A gradient is not the one that a user might take it for."""
 
 
+class RecompileWarning(BridgeWarning):
+    """A compiled callable keeps compiling again for one reason. `bridge.explain` lists every compile."""
+
+
+class StateWarning(BridgeWarning):
+    """A compiled program does not follow, or does not change, some Python state as the eager one would."""
+
+
+@functools.cache
 def bridge_error_like(kind: type[BaseException]) -> type[BridgeError]:
-    """A `BridgeError` that is also a `kind`, so that handlers written for eager PyTorch still catch it."""
+    """A subclass of both `BridgeError` and `kind`, so that handlers written for eager PyTorch still catch it.
+
+    It is `BridgeError` itself where the two cannot be combined.
+    """
     if issubclass(BridgeError, kind) or issubclass(kind, BridgeError):
         return BridgeError
     try:
@@ -94,6 +120,7 @@ def hide_frames(path: str) -> None:
 
 @functools.cache
 def is_user_file(file: str) -> bool:
+    """Whether errors may blame this file: it is no part of Python, torch, JAX, NumPy, this compiler or a dialect."""
     if file.startswith((*_library_paths, *_GENERATED_CODE)):
         return False
     if file == "<string>":  # Libraries generate code under this name too.
@@ -128,6 +155,6 @@ def raising_line(error: BaseException) -> SourceLine | None:
 
 
 def summary(error: BaseException) -> str:
-    """One line on an exception that is not ours."""
+    """An exception's type and the first line of its message."""
     text = str(error).strip().split("\n")[0]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

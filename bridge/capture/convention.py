@@ -7,6 +7,7 @@ import inspect
 import keyword
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -117,8 +118,16 @@ def named_leaves(signature: inspect.Signature | None, args: Sequence[Any], kwarg
     }
 
 
+def _letter_name(match: re.Match[str]) -> str:
+    """The last word of a letter's Unicode name: theta for θ, and e for é."""
+    name = unicodedata.name(match[0], f"U{ord(match[0]):X}").partition(" WITH ")[0]
+    word = re.split(r"[ -]", name)[-1].lower()
+    return word.capitalize() if match[0].isupper() else word
+
+
 def ir_name(name: str) -> str:
-    return "_".join(re.findall(r"[A-Za-z0-9]+", name)) or "arg"
+    """`name` as an ASCII identifier. Other letters are spelled out, so that θ and φ stay distinct."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", re.sub(r"[^\W\x00-\x7f]", _letter_name, name))) or "arg"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +138,8 @@ class Convention:
     tensors: Sequence[str]
     constants: Mapping[str, Any]
     results: Template
+    views: Callable[[Sequence[torch.Tensor], Sequence[Any]], list[Any]] | None = None
+    """If some results are views in eager: from `main`'s arguments and flat results, the results with those as views."""
 
     @staticmethod
     def of_call(signature: inspect.Signature | None, leaves: Mapping[str, Any], results: Template) -> Convention:
@@ -144,6 +155,10 @@ class Convention:
         ]
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in valid]
         return Convention(inspect.Signature(parameters), valid, {}, results)
+
+    def returned(self, tensors: Sequence[torch.Tensor], results: Sequence[Any]) -> Any:
+        """What the call returns in Python, from `main`'s arguments and its flat results."""
+        return self.results.fill(self.views(tensors, results) if self.views else results)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         leaves = named_leaves(self.signature, args, kwargs)
