@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -20,14 +20,30 @@ from bridge.ops.dialects import gradient_rewrites
 from bridge.runtime.executable import refuse_aliases
 from bridge.support.timing import stage
 
-if TYPE_CHECKING:
-    from bridge.api.exported import Exported
-    from bridge.api.program import Program
-
 _WRONG_DRAWS = "a called-back kernel inside a branch or a loop draws random numbers, so its gradient would be wrong"
 
 
+class Compilable(Protocol):
+    """What a running program needs of its `Exported`, which is made in a module that imports this one."""
+
+    convention: Convention
+    weights: Mapping[str, torch.Tensor]
+
+    @property
+    def parameters(self) -> list[Any]: ...
+    @property
+    def is_differentiable(self) -> bool: ...
+    def mlir(self, stage: str = ...) -> str: ...
+    def differentiate(self, wanted: Sequence[bool]) -> Derivative: ...
+    def compile(self, target: Any, *, quiet: bool = ...) -> Any: ...
+    def compile_for(self, shapes: Sequence[Sequence[int]], target: Any) -> Any: ...
+
+
+ExportedT = TypeVar("ExportedT", bound=Compilable)
+
+
 def refuse_transforms() -> None:
+    """Raise `BridgeError` under `torch.func` or forward-mode differentiation, whose tensors hide part of their data."""
     if is_transforming():
         cause = "a compiled program does not work under torch.func or forward-mode differentiation"
         raise BridgeError(cause, fix="use .backward() or torch.autograd.grad, or compile the whole torch.vmap")
@@ -37,7 +53,7 @@ def _tuple_of(count: int) -> Template:
     return Template.split((torch.empty(0),) * count)[1]
 
 
-class Derivative:
+class Derivative(Generic[ExportedT]):
     """The two programs for one choice of the inputs whose gradients are `wanted`.
 
     `forward` returns the results, the new values of mutated inputs, and then what it saves. A backward program takes
@@ -45,7 +61,7 @@ class Derivative:
     """
 
     def __init__(
-        self, captured: Captured, wanted: Sequence[bool], method: str, derive: Callable[[Captured], Exported]
+        self, captured: Captured, wanted: Sequence[bool], method: str, derive: Callable[[Captured], ExportedT]
     ) -> None:
         self._captured, self._derive = captured, derive
         graph, self.failure = captured.graph, None
@@ -61,7 +77,8 @@ class Derivative:
             dataclasses.replace(captured, graph=self.split.forward, convention=convention, written=[], source=None)
         )
 
-    def export(self, backward: Backward) -> Exported:
+    def export(self, backward: Backward) -> ExportedT:
+        """One of the backward graphs of `split`, as a program."""
         given = len(backward.graph.find_nodes(op="placeholder")) - len(backward.reads)
         names = [*(f"saved_{position}" for position in backward.reads), *(f"cotangent_{k}" for k in range(given))]
         return self._derive(
@@ -69,29 +86,30 @@ class Derivative:
         )
 
     def require(self, given: Sequence[bool]) -> None:
-        """Raise if one of these results has no gradient."""
+        """Raise `BridgeError` if one of the results that `given` marks has no gradient."""
         refusals = [error for position, error in self.split.refusals.items() if given[position]]
         for error in filter(None, (self.failure, *refusals)):
             raise error.with_traceback(None)
 
     @functools.cached_property
-    def backward(self) -> Exported:
+    def backward(self) -> ExportedT:
         """The backward program for a cotangent of every result that has one."""
         with mlir_context():
             self.require(self.split.is_active)
             return self.export(self.split.backward(self.split.complete))  # type: ignore[arg-type]
 
 
-class _Compiled:
+class _CompiledDerivative:
     """A `Derivative` for one target."""
 
-    def __init__(self, derivative: Derivative, target: str) -> None:
+    def __init__(self, derivative: Derivative, target: Any) -> None:
         self.derivative, self.split, self.target = derivative, derivative.split, target
         self.forward = derivative.forward.compile(target, quiet=True).executable
         self.fakes = example(outputs(self.split.forward))[: len(self.split.is_active)]
-        self._backwards: dict[tuple[bool, ...], tuple[Backward, Program] | None] = {}
+        self._backwards: dict[tuple[bool, ...], tuple[Backward, Any] | None] = {}
 
-    def backward(self, given: tuple[bool, ...]) -> tuple[Backward, Program] | None:
+    def backward(self, given: tuple[bool, ...]) -> tuple[Backward, Any] | None:
+        """The program for cotangents of the results that `given` marks; None if they need other tensors saved."""
         if given not in self._backwards:
             with mlir_context():
                 self.derivative.require(given)
@@ -103,8 +121,10 @@ class _Compiled:
 
 
 class _CompiledCall(torch.autograd.Function):
+    """A call of the forward program, as one node of autograd's graph."""
+
     @staticmethod
-    def forward(context: Any, compiled: _Compiled, *tensors: torch.Tensor) -> Any:
+    def forward(context: Any, compiled: _CompiledDerivative, *tensors: torch.Tensor) -> Any:
         split, results = compiled.split, compiled.forward(tensors)
         count = len(split.is_active)
         context.compiled = compiled
@@ -119,7 +139,7 @@ class _CompiledCall(torch.autograd.Function):
         if torch.is_grad_enabled():
             cause = "a compiled program has no second derivatives"
             raise BridgeError(cause, fix="leave out create_graph=True, or differentiate the uncompiled function")
-        compiled: _Compiled = context.compiled
+        compiled: _CompiledDerivative = context.compiled
         gradients: list[Any] = [None] * len(context.needs_input_grad)
         given = tuple(flag and y is not None for y, flag in zip(cotangents, compiled.split.is_active, strict=True))
         found = compiled.backward(given)
@@ -144,6 +164,8 @@ _NO_SEED = torch.zeros((), dtype=torch.int64)  # A backward program takes its ra
 
 
 class _NoGradient(torch.autograd.Function):
+    """Ties results to their inputs, so that asking for a gradient raises instead of giving zero."""
+
     @staticmethod
     def forward(context: Any, results: list[Any], *inputs: torch.Tensor) -> Any:
         return tuple(results)
@@ -157,10 +179,10 @@ class Gradients:
     """Runs a program on inputs of which some require a gradient."""
 
     def __init__(
-        self, exported: Exported, target: str, plain: Callable[..., list[Any]], written: Sequence[int]
+        self, exported: Compilable, target: Any, plain: Callable[..., list[Any]], written: Sequence[int]
     ) -> None:
         self._exported, self._target, self._plain, self._written = exported, target, plain, written
-        self._compiled: dict[tuple[bool, ...], _Compiled] = {}
+        self._compiled: dict[tuple[bool, ...], _CompiledDerivative] = {}
         self.latest: Derivative | None = None
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
@@ -169,7 +191,7 @@ class Gradients:
         wanted = tuple(tensor.requires_grad for tensor in tensors)
         if wanted not in self._compiled:
             with mlir_context():
-                self._compiled[wanted] = _Compiled(self._exported.differentiate(wanted), self._target)
+                self._compiled[wanted] = _CompiledDerivative(self._exported.differentiate(wanted), self._target)
         compiled = self._compiled[wanted]
         self.latest = compiled.derivative
         if not self._written:

@@ -12,35 +12,22 @@ from typing import Any
 
 from torch_mlir import ir
 
-from bridge.backends.interface import backends, find_backend
 from bridge.errors import BridgeError
 from bridge.graph.passes.outline import require_keepable
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
-from bridge.lowering.routes import Target
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
-from bridge.runtime.mesh import mesh_of
 from bridge.support.files import write_atomically
+from bridge.targets import resolve_target
 
-TARGETS = {"cpu": True, "xla": False}
-"""Whether each target has the native kernels."""
-
-
-def is_native(target: str | Target) -> bool:
-    if isinstance(target, Target):
-        return True
-    if find_backend(target) or mesh_of(target):
-        return False
-    if not isinstance(target, str) or target not in TARGETS:
-        raise BridgeError(
-            f"there is no target {target!r}", fix=f"use one of {', '.join([*TARGETS, 'cuda', *backends])}"
-        )
-    return TARGETS[target]
+is_native = resolve_target
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The keyword arguments of `export` and `compile`. Pickles name this class, so a new field needs a default."""
+
     passes: Sequence[Pass | str] = ()
     """Passes to run on the hybrid IR, before the dialects' own."""
     optimize: bool = True
@@ -58,6 +45,7 @@ class Options:
 
     @staticmethod
     def of(given: dict[str, object]) -> Options:
+        """Options from keyword arguments. Raises `BridgeError` for an unknown name or an invalid value."""
         known = [field.name for field in dataclasses.fields(Options)]
         if unknown := given.keys() - known:
             raise BridgeError(f"there is no option {', '.join(sorted(unknown))}", fix=f"use {', '.join(known)}")
@@ -72,12 +60,13 @@ class Options:
         return options
 
     def pipeline(self) -> Pipeline:
+        """The MLIR passes that these options ask for."""
         observe = dumping_into(Path(self.dump_dir)) if self.dump_dir is not None else None
         return Pipeline(tuple(self.passes), self.optimize, self.allow_custom_calls, observe)
 
 
 def dumping_into(folder: Path) -> Observer:
-    """Writes numbered files that follow those already in the folder."""
+    """An observer that writes each module to a numbered file, counting on from those already in `folder`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         taken = [int(match[1]) for name in os.listdir(folder) if (match := re.match(r"(\d+)-.*\.mlir", name))]

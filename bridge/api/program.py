@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic
 
+import cachetools
 import torch
 
 from bridge.adapters.torch import is_transforming
-from bridge.api.gradients import Gradients, refuse_transforms
+from bridge.api.gradients import Compilable, ExportedT, Gradients, refuse_transforms
 from bridge.backends.placement import Placed, for_capture, together
 from bridge.capture.failures import InferenceOnlyError
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
-from bridge.runtime.executable import Callee, Executable
-
-if TYPE_CHECKING:
-    from bridge.api.exported import Exported
+from bridge.runtime.executable import Executable
 
 MAX_PROGRAMS = 64
 """How many signatures one compiled callable keeps. The oldest goes first."""
 
 
-class Program:
-    """An exported program, compiled for one target. Call it with arguments like those it was exported with."""
+class Program(Generic[ExportedT]):
+    """An exported program, compiled for one target, as `Exported.compile` and `bridge.load` return it.
 
-    def __init__(self, exported: Exported, executable: Callee, callbacks: list[str], target: Any = "xla") -> None:
+    Call it with arguments of the structure, shapes and dtypes that it was exported with; others raise `BridgeError`.
+    """
+
+    def __init__(self, exported: ExportedT, executable: Executable, callbacks: list[str], target: Any = "xla") -> None:
         self.exported = exported
+        """The `Exported` that it was compiled from."""
         self.callbacks = callbacks
         """The ops that run by a call back to PyTorch."""
         self.mlir: Callable[..., str] = exported.mlir
-        self._callee = executable
+        """`Exported.mlir`, of the program as the target got it."""
         self.executable = Placed(executable)
+        """The program on flat tensors, without gradients."""
         self._gradients = Gradients(exported, target, self.executable, executable.written)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,29 +49,30 @@ class Program:
         return self.exported.convention.results.fill((self._gradients if is_training else self.executable)(tensors))
 
     def runner(self, tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
-        """`run`, for plain tensors that differ from these, which it has taken, only in their values."""
-        if not isinstance(self._callee, Executable):
-            return self.run
-        fill, run_plain = self.exported.convention.results.filler(), self._callee.run_plain
+        """A quicker `run` that checks nothing, for a caller that guards the tensors itself.
+
+        They must be plain, and differ only in their values from `tensors`, which `run` has taken.
+        """
+        fill, run_guarded = self.exported.convention.results.filler(), self.executable.run_guarded
         wants_gradient = any(tensor.requires_grad for tensor in tensors)
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             if (wants_gradient and torch.is_grad_enabled()) or is_transforming():
                 return self.run(tensors)
-            return fill(run_plain(tensors))
+            return fill(run_guarded(tensors))
 
         return run
 
     @property
-    def backward(self) -> Exported:
-        """The backward program of the latest call that wanted gradients."""
+    def backward(self) -> ExportedT:
+        """The backward program of the latest call that wanted gradients. Raises `BridgeError` if none has."""
         if self._gradients.latest is None:
             raise BridgeError("no call has wanted a gradient yet", fix="call it with a tensor that requires one")
         return self._gradients.latest.backward
 
 
 class InferenceProgram(Program):
-    """Captured with gradients off, so its graph does not say which parts have one."""
+    """A program that refuses gradients: it was captured with them off, so its graph does not say which have one."""
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -77,15 +81,15 @@ class InferenceProgram(Program):
 
 
 class DynamicProgram(Program):
-    """XLA needs static sizes, so this compiles the one captured graph again for each new set of them."""
+    """A program with dynamic sizes. XLA needs static ones, so the one graph is compiled again for each new set."""
 
-    def __init__(self, exported: Exported, target: str) -> None:
+    def __init__(self, exported: Compilable, target: Any) -> None:
         self.exported = exported
         self.callbacks = []
         self.mlir = self._mlir
         self._target = target
         self._parameters = exported.parameters
-        self._by_shapes: dict[tuple[Any, ...], Program] = {}
+        self._by_shapes: cachetools.Cache[tuple[Any, ...], Program] = cachetools.FIFOCache(MAX_PROGRAMS)
         self._latest: Program | None = None
 
     def _mlir(self, stage: str = "hybrid", **options: Any) -> str:
@@ -95,15 +99,19 @@ class DynamicProgram(Program):
     def for_inputs(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The static program that `run` uses for these tensors."""
         shapes = tuple(getattr(tensor, "shape", None) for tensor in tensors)
-        program = self._by_shapes.get(shapes)
-        if program is None:
-            for parameter, tensor in zip(self._parameters, tensors, strict=True):
-                parameter.check(for_capture(tensor))
-            with mlir_context():
-                program = self._by_shapes[shapes] = self.exported.compile_for([t.shape for t in tensors], self._target)
-                while len(self._by_shapes) > MAX_PROGRAMS:
-                    del self._by_shapes[next(iter(self._by_shapes))]
-        self._latest, self.callbacks = program, program.callbacks
+        try:
+            program = self._by_shapes[shapes]
+        except KeyError:
+            program = None
+        self._latest = program = program or self._compile(tensors, shapes)
+        self.callbacks = program.callbacks
+        return program
+
+    def _compile(self, tensors: Sequence[torch.Tensor], shapes: tuple[Any, ...]) -> Program:
+        for parameter, tensor in zip(self._parameters, tensors, strict=True):
+            parameter.check(for_capture(tensor))
+        with mlir_context():
+            program = self._by_shapes[shapes] = self.exported.compile_for(shapes, self._target)
         return program
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
@@ -113,7 +121,7 @@ class DynamicProgram(Program):
         return self.run
 
     @property
-    def backward(self) -> Exported:
+    def backward(self) -> Any:
         if self._latest is None:
             raise BridgeError(
                 "the program has not been called yet", fix="call it with a tensor that requires a gradient"

@@ -1,5 +1,6 @@
 """Targets of the user's own: a table of primitives or a compiler of the MLIR module, and the tools to write one."""
 
+from bridge.backends import target  # Importing it makes backends targets.
 from bridge.backends.conformance import Conformance, check_conformance
 from bridge.backends.inspection import graph_of, missing_primitives
 from bridge.backends.interface import Backend, register_backend

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bridge.adapters.torch import OpOverload, pytree
-from bridge.backends.executables import BackendExecutable, ModuleExecutable, TableExecutable, prepared
+from bridge.backends.executables import prepared
 from bridge.backends.interface import Backend, backend_named
 from bridge.backends.op_programs import capture_call
 from bridge.backends.reduction import primitive_set
@@ -18,14 +18,16 @@ from bridge.capture.convention import Template
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
 from bridge.ir.dtypes import describe
-from bridge.lowering.pipeline import Pipeline, to_hybrid
+from bridge.lowering.pipeline import Pipeline
+from bridge.lowering.stages import Stages
 from bridge.ops.definition import bind, unbind
 from bridge.ops.registry import overload
+from bridge.targets import resolve_target
 
 
 @dataclasses.dataclass
 class Conformance:
-    """True if no op failed and none went unchecked."""
+    """The report of `check_conformance`. It is true if no op failed and none went unchecked."""
 
     passed: list[OpOverload] = dataclasses.field(default_factory=list)
     failed: dict[OpOverload, str] = dataclasses.field(default_factory=dict)
@@ -42,22 +44,16 @@ class Conformance:
         return "\n".join(lines + [f"unchecked: {op} (pass samples for it)" for op in self.unchecked])
 
 
-def _compile(backend: Backend, op: OpOverload, args: Any, kwargs: Any) -> tuple[BackendExecutable, Template]:
-    with mlir_context():
-        captured = capture_call(op, args, kwargs)
-        captured = prepared(captured, backend)
-        if backend.compiler is None:
-            return TableExecutable(captured, backend), captured.convention.results
-        module = Pipeline().lowered(to_hybrid(captured), native=False)
-        return ModuleExecutable(module, backend), captured.convention.results
-
-
 def _fault(backend: Backend, op: OpOverload, args: Any, kwargs: Any, expected: Any, tolerances: Any) -> str | None:
+    """How this call goes wrong on the backend, if it does."""
     tensors = Template.split((args, kwargs))[0]
     given = [tensor.clone() for tensor in tensors]
     try:
-        executable, results = _compile(backend, op, args, kwargs)
-        torch.testing.assert_close(results.fill(executable(given)), expected, equal_nan=True, **tolerances)
+        with mlir_context():
+            captured = prepared(capture_call(op, args, kwargs), backend)
+            executable = resolve_target(backend).compile(Stages(captured, Pipeline()))
+        results = captured.convention.results.fill(executable(given))
+        torch.testing.assert_close(results, expected, equal_nan=True, **tolerances)
     except Exception as error:
         return " ".join(getattr(error, "cause", str(error)).split())
     if not all(((a == b) | (a != a)).all() for a, b in zip(tensors, given, strict=True)):
@@ -81,7 +77,8 @@ def check_conformance(
     """Compare values, shapes and dtypes with eager PyTorch, at `torch.testing`'s tolerances unless both are given.
 
     `ops` defaults to the backend's table, or for a compiler to every primitive that has samples. `samples` adds calls:
-    for an op, tuples of its arguments in the schema's order.
+    for an op, tuples of its arguments in the schema's order. Raises `BridgeError` if `target` is no backend, or
+    PyTorch refuses one of those samples.
     """
     backend, report = backend_named(target), Conformance()
     own = {overload(op): list(calls) for op, calls in (samples or {}).items()}

@@ -1,4 +1,4 @@
-"""A program on a user's backend, callable on flat tensors as `runtime.Executable` is."""
+"""A program on a user's backend, as an `Executable`."""
 
 from __future__ import annotations
 
@@ -15,19 +15,16 @@ from bridge.backends.interpreter import Interpreter
 from bridge.backends.modules import transformed
 from bridge.backends.reduction import Spec, reduce_for_table, spec_of
 from bridge.capture.adopt import Captured
-from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
-from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.nodes import example, outputs
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
 from bridge.ir.dtypes import describe
 from bridge.ir.passes import Observer, run_passes
 from bridge.ir.walk import main_function
-from bridge.lowering import signature
 from bridge.lowering.sizes import require_known_shapes
-from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
-from bridge.runtime.executable import Parameter, parameters_of, refuse_aliases
+from bridge.runtime.executable import Executable, Signature, graph_parameters
 
 
 class MissingPrimitivesError(BridgeError):
@@ -41,7 +38,7 @@ class MissingPrimitivesError(BridgeError):
 
 
 def prepared(captured: Captured, backend: Backend) -> Captured:
-    """Decomposed as far as the backend needs, and then transformed by it."""
+    """The program, decomposed as far as the backend needs and then rewritten by its `fx_transforms`."""
     require_known_shapes(captured.graph)
     graph = decompose(captured.graph, backend)
     for transform in backend.fx_transforms:
@@ -52,14 +49,16 @@ def prepared(captured: Captured, backend: Backend) -> Captured:
     return dataclasses.replace(captured, graph=graph)
 
 
-class BackendExecutable(abc.ABC):
-    def __init__(self, backend: Backend, parameters: list[Parameter], written: Sequence[int]) -> None:
-        self.parameters = parameters
-        self._backend, self.written = backend, written
+class BackendExecutable(Executable):
+    """Converts tensors to the backend's arrays and back, and checks what the backend returns."""
+
+    def __init__(self, backend: Backend, signature: Signature) -> None:
+        super().__init__(signature)
+        self._backend = backend
 
     @abc.abstractmethod
     def _run(self, arrays: list[Any], seed: torch.Tensor | None) -> list[Any]:
-        """The results as tensors and numbers, and then the new values of the written inputs."""
+        """`execute` on the backend's arrays."""
 
     def _tensor(self, array: Any, out: Spec) -> torch.Tensor:
         tensor = self._backend.to_tensor(array)
@@ -69,29 +68,18 @@ class BackendExecutable(abc.ABC):
             raise BridgeError(cause, fix="find the op with bridge.backends.check_conformance, or correct to_tensor")
         return tensor
 
-    def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
-        for parameter, tensor in zip(self.parameters, tensors, strict=True):
-            parameter.check(tensor)
-        refuse_aliases(self.parameters, tensors, self.written)
-        plain = [tensor.detach().resolve_conj().resolve_neg() for tensor in tensors]
+    def execute(self, inputs: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[Any]:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            results = self._run([self._backend.to_array(tensor) for tensor in plain], seed)
+            results = self._run([self._backend.to_array(x.detach().resolve_conj().resolve_neg()) for x in inputs], seed)
             # A backend may return views of its inputs, or buffers that it will use again.
-            results = [y.clone(memory_format=torch.contiguous_format) if torch.is_tensor(y) else y for y in results]
-            for position in reversed(self.written):
-                tensors[position].copy_(results.pop())
-        return results
+            return [y.clone(memory_format=torch.contiguous_format) if torch.is_tensor(y) else y for y in results]
 
 
 class TableExecutable(BackendExecutable):
+    """Interprets a prepared graph with the backend's primitives. Raises `MissingPrimitivesError` if it lacks some."""
+
     def __init__(self, captured: Captured, backend: Backend) -> None:
-        names, fakes = [*captured.convention.tensors, *captured.weights], example(placeholders(captured.graph))
-        names += [f"arg{position}" for position in range(len(names), len(fakes))]
-        parameters = [
-            Parameter(ir_name(name), *spec_of(fake), name in captured.weights)  # type: ignore[call-arg]
-            for name, fake in zip(names, fakes, strict=True)
-        ]
-        super().__init__(backend, parameters, captured.written)
+        super().__init__(backend, Signature(graph_parameters(captured), captured.written))
         table = backend.primitives or {}
         self._graph, used = reduce_for_table(captured.graph, table, backend)
         if missing := {op: line for op, line in used.items() if op not in table}:
@@ -104,19 +92,12 @@ class TableExecutable(BackendExecutable):
 
 
 class ModuleExecutable(BackendExecutable):
-    """The user's compiler sees the seed and the status as an ordinary argument and result."""
+    """Runs what the backend's compiler makes of a module. It sees the seed and the status as ordinary tensors."""
 
     def __init__(self, stablehlo: ir.Operation, backend: Backend, observe: Observer | None = None) -> None:
-        main = main_function(stablehlo)
-        kind, (arguments, results) = main.attributes["function_type"].value, signature.roles(main)
-        written = [roles[signature.WRITES].value for roles in results if signature.WRITES in roles]
-        super().__init__(backend, parameters_of(stablehlo), written)
-        self._has_seed = len(arguments) > len(self.parameters)
-        self._has_status = bool(results) and signature.STATUS in results[-1]
-        self._numbers = [signature.NUMBER in roles for roles in results]
+        super().__init__(backend, Signature.of(stablehlo))
+        kind = main_function(stablehlo).attributes["function_type"].value
         self._results = [Spec(tuple(shape), dtype) for shape, dtype in map(tensor_of, kind.results)]  # type: ignore[arg-type]
-        checks = stablehlo.attributes.get(signature.CHECKS, ())
-        self._checks = [{entry.name: entry.attr.value for entry in check} for check in checks]
         module = stablehlo.clone(ip=False).operation
         run_passes(module, backend.mlir_passes, observe)
         assert backend.compiler is not None
@@ -132,16 +113,8 @@ class ModuleExecutable(BackendExecutable):
             raise BridgeError(cause, fix="return a function that takes main's arguments and returns its results")
 
     def _run(self, arrays: list[Any], seed: torch.Tensor | None) -> list[Any]:
-        if self._has_seed:
-            arrays.append(self._backend.to_array(new_seed() if seed is None else seed))
         given = self._function(*arrays)
         if not isinstance(given, list | tuple) or len(given) != len(self._results):
             cause = f"the backend {self._backend.name} does not return main's {len(self._results)} results"
             raise BridgeError(cause, fix="return a list with one array for each")
-        results = [self._tensor(array, out) for array, out in zip(given, self._results, strict=True)]
-        number, value = results.pop().tolist() if self._has_status else (0, 0)
-        if number:
-            check = self._checks[number - 1]
-            where = SourceLine(check["file"], check["line"]) if "file" in check else None
-            raise failure(check["message"], check["error"], value).at(where)
-        return [y.item() if is_number else y for y, is_number in zip(results, self._numbers, strict=False)]
+        return [self._tensor(array, out) for array, out in zip(given, self._results, strict=True)]

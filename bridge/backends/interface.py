@@ -16,15 +16,15 @@ from bridge.errors import BridgeError
 from bridge.ir.passes import Pass
 from bridge.lowering.table import rules
 from bridge.ops.registry import overload
+from bridge.targets import named_targets
 
 Transform = Callable[[fx.GraphModule], fx.GraphModule | None]
 Compiler = Callable[[ir.Operation], Callable[..., Sequence[Any]]]
-_BUILT_IN = ("cpu", "xla", "cuda")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
-    """See `register_backend`. `op in backend` tells whether decomposition stops at `op`."""
+    """What `register_backend` was given, and returns. `op in backend` tells whether decomposition stops at `op`."""
 
     name: str
     primitives: Mapping[OpOverload, Callable[..., Any]] | None
@@ -41,15 +41,12 @@ class Backend:
 backends: dict[str, Backend] = {}
 
 
-def find_backend(target: object) -> Backend | None:
-    return backends.get(target) if isinstance(target, str) else None
-
-
 def backend_named(target: str) -> Backend:
-    if (backend := find_backend(target)) is None:
+    """The backend that was registered as `target`. Raises `BridgeError` if there is none."""
+    if not isinstance(target, str) or target not in backends:
         fix = "register it with bridge.register_backend" + (f", or use {', '.join(backends)}" if backends else "")
         raise BridgeError(f"there is no backend {target!r}", fix=fix)
-    return backend
+    return backends[target]
 
 
 def _same(value: Any) -> Any:
@@ -80,10 +77,11 @@ def register_backend(
 
     Both work on the backend's own arrays, which `to_array` and `to_tensor` convert from and to CPU tensors. Before
     either, each of `fx_transforms` gets the graph; before the compiler, `mlir_passes` run on the module.
+    Raises `BridgeError` if a target has this name already, or the arguments do not fit one another.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name):
         raise BridgeError(f"{name!r} is not a name for a backend", fix='use a word, such as "numpy"')
-    if name in backends or name in _BUILT_IN:
+    if name in named_targets:
         raise BridgeError(f"a target named {name} exists already", fix="choose another name")
     if (primitives is None) == (compiler is None):
         raise BridgeError("a backend has either primitives or a compiler", fix="pass exactly one of them")
@@ -98,4 +96,5 @@ def register_backend(
         raise BridgeError("compiler, to_array and to_tensor must be functions", fix="pass the function itself")
     table = None if primitives is None else _table(primitives)
     backends[name] = Backend(name, table, compiler, tuple(fx_transforms), tuple(mlir_passes), to_array, to_tensor)
+    named_targets[name] = lambda: backends[name]
     return backends[name]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import cachetools
 import torch
 
 from bridge.adapters.torch import OpOverload, pytree, schema, storage_key
@@ -103,7 +104,7 @@ class Dispatcher:
     def __init__(self, allow_fallback: bool) -> None:
         self.statistics = Statistics()
         self.allow_fallback = allow_fallback
-        self._kernels: dict[Hashable, _Kernel | BridgeError] = {}
+        self._kernels: cachetools.Cache[Hashable, _Kernel | BridgeError] = cachetools.FIFOCache(MAX_SIGNATURES)
 
     def run(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         arguments, written = bind(op, args, kwargs), written_arguments(op)
@@ -140,11 +141,9 @@ class Dispatcher:
     def _on_backend(self, op: OpOverload, arguments: dict[str, Any], host: dict[str, Any]) -> Any:
         function, args, kwargs = with_numbers_as_tensors(op, *unbind(op, host))
         key = function, signature_key(args, kwargs)
-        kernel = self._kernels.get(key)
-        if kernel is None:
-            kernel = self._kernels[key] = self._compile(op, function, args, kwargs)
-            if len(self._kernels) > MAX_SIGNATURES:
-                self._kernels.pop(next(iter(self._kernels)), None)
+        if (kernel := self._kernels.get(key)) is None:
+            with mlir_context():
+                kernel = self._kernels[key] = self._compile(op, function, args, kwargs)
         if isinstance(kernel, BridgeError):
             return self._fall_back(op, arguments, host, kernel)
         self.statistics.on_backend[str(op)] += 1
@@ -158,11 +157,9 @@ class Dispatcher:
 
     def _compile(self, op: OpOverload, function: Any, args: Any, kwargs: Any) -> _Kernel | BridgeError:
         try:
-            with mlir_context():
-                with explaining_failures():
-                    captured = capture_call(_returning_new_tensors(op, function), args, kwargs)
-                exported = Exported.of(captured, Options(), registration.target)
-                program = exported.compile(registration.target, quiet=True)
+            with explaining_failures():
+                captured = capture_call(_returning_new_tensors(op, function), args, kwargs)
+            program = Exported.of(captured, Options(), registration.target).compile(registration.target, quiet=True)
         except BridgeError as error:
             return error
         if program.callbacks:

@@ -15,11 +15,11 @@ import torch
 
 from bridge.adapters import torch_device
 from bridge.adapters.torch import OpOverload, is_composite
-from bridge.api.options import is_native
 from bridge.backends.placement import is_on_device, registration
 from bridge.device.eager import Dispatcher, Statistics
 from bridge.device.memory import KERNELS, require_index
 from bridge.errors import BridgeError
+from bridge.targets import resolve_target
 
 aten = torch.ops.aten
 # PyTorch's device-independent kernels for these would ask for an op that only C++ devices have, or fill a blank.
@@ -154,7 +154,7 @@ def register_device(name: str = "hlo", *, target: str = "cpu", allow_fallback: b
 
     An op that the target cannot run goes to the CPU with a `FallbackWarning`, or raises if that is not allowed.
     """
-    is_native(target)
+    resolve_target(target)
     known = registration.device
     if known is not None and name == known.type:
         module = getattr(torch, name)

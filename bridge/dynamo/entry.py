@@ -12,9 +12,8 @@ from torch import fx
 
 from bridge.adapters import dynamo
 from bridge.api.exported import Exported
-from bridge.api.options import Options, is_native
+from bridge.api.options import Options
 from bridge.api.program import Program
-from bridge.backends.interface import find_backend
 from bridge.backends.modules import as_module
 from bridge.backends.placement import is_on_device, registration
 from bridge.dynamo.compiler import CompiledGraph, totals
@@ -23,6 +22,7 @@ from bridge.dynamo.partition import compile_in_pieces
 from bridge.dynamo.records import GraphFolder, write_graph
 from bridge.errors import BridgeError
 from bridge.support.files import write_atomically
+from bridge.targets import resolve_target
 
 _LARGEST_CONSTANT = 64
 
@@ -34,9 +34,7 @@ def _folder(path: object) -> Path:
 
 
 def _write_stages(exported: Exported, target: str, folder: Path, prefix: str = "") -> None:
-    table = find_backend(target)
-    last = ("runtime", "kernels") if is_native(target) else ("stablehlo",)
-    for stage in () if table and table.primitives is not None else ("hybrid", "optimized", *last):
+    for stage in resolve_target(target).stages:
         write_atomically(folder / f"{prefix}{stage}.mlir", exported.mlir(stage, elide=_LARGEST_CONSTANT))
 
 
@@ -48,11 +46,10 @@ def _dump(graph: GraphFolder, target: str, program: Program, wanted: Sequence[bo
     if any(wanted):
         try:
             backward = program.exported.differentiate(wanted).backward.as_seen_by(target)
+            write_graph(as_module(backward.decomposed()), folder / "backward", picture=False)
+            _write_stages(backward, target, folder, "backward-")
         except BridgeError as error:  # The call itself raises only if that gradient is asked for.
-            return write_atomically(folder / "backward.txt", f"{error}\n")
-        write_graph(as_module(backward.decomposed()), folder / "backward", picture=False)
-        _write_stages(backward, target, folder, "backward-")
-    return None
+            write_atomically(folder / "backward.txt", f"{error}\n")
 
 
 def backend(
@@ -63,7 +60,7 @@ def backend(
         raise BridgeError(f"the bridge backend has no mode {mode!r}", fix="leave out mode=")
     given, (lifted, attributes) = dict(options or {}), with_attributes_as_inputs(module)
     target = given.pop("target", registration.target if any(map(is_on_device, [*inputs, *attributes])) else "cpu")
-    is_native(target)
+    resolve_target(target)
     if "dynamic_shapes" in given:
         raise BridgeError("Dynamo decides which sizes are dynamic", fix="use torch.compile(dynamic=True)")
     root = given.pop("dump_dir", None)

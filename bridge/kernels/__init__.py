@@ -19,3 +19,5 @@ from bridge.kernels.values import (
     trailing_zeros,
     unary,
 )
+
+MOST_THREADS = MAX_THREADS  # The released name.

@@ -33,6 +33,8 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class CallSite:
+    """One call back: the op, its arguments by name with an `Operand` for each run-time value, and its line."""
+
     definition: OpDefinition
     arguments: dict[str, Any]
     where: SourceLine | None
@@ -43,11 +45,18 @@ call_sites: dict[str, CallSite] = {}
 
 
 def is_callback(op: ir.Operation) -> bool:
+    """Whether `op` is a custom call to a PyTorch kernel."""
     return op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == TARGET
 
 
 def callback_sites(module: ir.Operation) -> list[CallSite]:
+    """The calls back in a lowered module, in program order."""
     return [call_sites[op.attributes["backend_config"]["site"].value] for op in walk(module) if is_callback(op)]
+
+
+def called_back(module: ir.Operation) -> list[str]:
+    """The names of the ops that a lowered module runs by a call back, sorted."""
+    return sorted({site.definition.name for site in callback_sites(module)})
 
 
 def _call_back(op: ir.Operation, definition: OpDefinition) -> list[hlo.Tensor]:

@@ -7,11 +7,9 @@ import abc
 from torch_mlir import ir
 
 from bridge.errors import BridgeError
-from bridge.ir.passes import Pass, run_passes
-from bridge.ir.walk import dialects_in, walk
-from bridge.lowering.callbacks import callback_sites
-from bridge.lowering.custom_ops import lower_custom_ops, lower_custom_ops_native
-from bridge.lowering.pipeline import Pipeline
+from bridge.ir.passes import run_passes
+from bridge.ir.walk import dialects_in
+from bridge.lowering.custom_ops import lower_custom_ops
 from bridge.lowering.portability import portable_dynamic_ops
 from bridge.lowering.signature import size_rules
 from bridge.ops.dialects import Dialect, dialects_of
@@ -28,15 +26,6 @@ class Target(abc.ABC):
         """
 
 
-def lowered_for(target: Target, optimized: ir.Operation, pipeline: Pipeline) -> tuple[ir.Operation, list[str]]:
-    """What XLA gets, and those of the program's own ops that run by a call back."""
-    module, own = optimized.clone(ip=False).operation, {op.name for op in walk(optimized)}
-    # Rules may use the dialect's ops, so they come first.
-    run_passes(module, [lower_custom_ops_native, Pass(type(target).__name__, target.lower)], pipeline.observe)
-    module = pipeline.lowered(module, native=True)
-    return module, sorted(own & {site.definition.name for site in callback_sites(module)})
-
-
 def with_classical_lowered(optimized: ir.Operation) -> ir.Operation:
     """A copy in which CHLO, and the custom ops that have a portable rule, are StableHLO."""
     module = optimized.clone(ip=False).operation
@@ -45,6 +34,7 @@ def with_classical_lowered(optimized: ir.Operation) -> ir.Operation:
 
 
 def stage_text(optimized: ir.Operation, owner: Dialect, stage: str) -> str:
+    """The text of a stage that the dialect `owner` adds. Raises `BridgeError` if the program cannot have it."""
     if owner.name not in dialects_in(optimized):
         raise BridgeError(
             f"the {stage} stage is for programs with ops of the {owner.name} dialect", fix="use the stablehlo stage"

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import cachetools
 import numpy as np
 import torch
 from torch_mlir import ir
 
 from bridge.ir.dtypes import to_numpy, torch_dtype
 from bridge.ir.walk import walk
-from bridge.runtime.executable import Executable
+from bridge.runtime.mailbox import CpuExecutable
 
-_MAX_KEPT = 512
-_by_text: dict[str, Executable] = {}
+_MAX_EXECUTABLES = 512
 
 
-def _alone(op: ir.Operation, inputs: Sequence[ir.Value]) -> ir.Module:
+@cachetools.cached(cachetools.LRUCache(_MAX_EXECUTABLES), key=str)
+def _compiled(module: ir.Module) -> CpuExecutable:
+    return CpuExecutable(module.operation)
+
+
+def _outlined(op: ir.Operation, inputs: Sequence[ir.Value]) -> ir.Module:
+    """A module whose `main` is a copy of `op`, and takes `inputs`."""
     module, types = ir.Module.create(), [value.type for value in inputs]
     kind = ir.TypeAttr.get(ir.FunctionType.get(types, list(op.results.types)))
     attributes = {"sym_name": ir.StringAttr.get("main"), "function_type": kind}
@@ -40,11 +46,5 @@ def _tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 
 def evaluate(op: ir.Operation, inputs: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
     """The results of a StableHLO op with static types, given every value that it uses from outside itself."""
-    module = _alone(op, list(inputs))
-    text = str(module)
-    if text not in _by_text:
-        if len(_by_text) >= _MAX_KEPT:
-            _by_text.clear()
-        _by_text[text] = Executable(module.operation)
     tensors = [_tensor(array, torch_dtype(value.type.element_type)) for value, array in inputs.items()]
-    return [to_numpy(result) for result in _by_text[text](tensors)]
+    return [to_numpy(result) for result in _compiled(_outlined(op, list(inputs)))(tensors)]

@@ -21,12 +21,17 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge import kernels as k
-from bridge.adapters.jax import XlaProgram, as_capsules, buffer_maker
-from bridge.adapters.torch import empty_on_cpu, from_dlpack
-from bridge.errors import BridgeError
+from bridge.adapters.jax import XlaError, as_capsules, buffer_maker
+from bridge.adapters.torch import empty_on_cpu, from_dlpack, is_plain
+from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import numpy_dtype, to_numpy
 from bridge.ir.walk import main_function
+from bridge.kernels.threads import thread_count
+from bridge.lowering.callbacks import called_back
 from bridge.ops.verifier import tensor_of
+from bridge.runtime.callbacks import activity
+from bridge.runtime.compiler import compile_module
+from bridge.runtime.executable import Executable, Signature, plain_copy
 
 LARGEST_MAILED = 16 << 10  # Bytes.
 _FIRST_COPIED = 2  # The kernels' operands are the mailbox, a table, and then what they copy.
@@ -73,16 +78,20 @@ def _allocator(spec: hlo.Spec) -> Callable[[], torch.Tensor]:
     return functools.partial(empty_on_cpu, tuple(spec.shape), strides, spec.dtype)
 
 
-class MailedProgram:
-    """Takes and returns what `main` does. The tensors must be contiguous, with no conjugation or negation pending."""
+class CpuExecutable(Executable):
+    """A lowered module with fixed sizes, compiled by XLA for the CPU."""
 
-    def __init__(self, module: ir.Operation, compile_module: Callable[[ir.Operation], XlaProgram]) -> None:
+    def __init__(self, module: ir.Operation) -> None:
+        super().__init__(Signature.of(module))
+        self.callbacks = called_back(module)
         kind = main_function(module).attributes["function_type"].value
         self._arguments, self._results = [_spec(t) for t in kind.inputs], [_spec(t) for t in kind.results]
         self._taken, self._lent = _by_size(self._arguments)
         self._given, self._returned = _by_size(self._results)
         self._places = len(self._taken) + len(self._given) + 1
         self.program = compile_module(self._wrapped(module))
+        self.bytes_needed = self.program.bytes_needed()
+        """For results and intermediate values, by XLA's own account."""
         self._lenders = [
             (j, buffer_maker(self._arguments[j].shape, numpy_dtype(self._arguments[j].dtype)))  # type: ignore[arg-type]
             for j in self._lent
@@ -121,7 +130,13 @@ class MailedProgram:
         buffer = buffer_maker([self._places], np.int64)(np.zeros(self._places, np.int64)).block_until_ready()
         return buffer, (ctypes.c_int64 * self._places).from_address(buffer.unsafe_buffer_pointer())
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def accept(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return [x if is_plain(x) else plain_copy(x) for x in super().accept(tensors)]
+
+    def execute(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[torch.Tensor]:
+        if activity.inside_callback:
+            raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
+        thread_count.value = torch.get_num_threads()
         try:
             buffer, places = mailbox = self._idle.pop()
         except IndexError:
@@ -137,6 +152,8 @@ class MailedProgram:
             if self._lenders or self._returned or places[-1]:
                 for position, capsule in zip(self._returned, as_capsules(running), strict=False):
                     results.insert(position, from_dlpack(capsule))
+        except XlaError as error:
+            raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
         except KeyboardInterrupt:
             _abandoned.append((mailbox, tensors, results))  # The program may still be using them.
             raise

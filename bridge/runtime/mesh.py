@@ -1,4 +1,4 @@
-"""The targets that run on JAX's own devices."""
+"""`bridge.Mesh`. Pickles name this module."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class Mesh:
     """A target: these JAX devices, or else all of them.
 
     Each holds its share of the inputs' first dimension, or with `split="state"` of a dialect's state.
+    Raises `BridgeError` unless the devices are distinct, of one platform, and include one of this process.
     """
 
     def __init__(self, devices: Sequence[Any] | None = None, *, split: str = "batch") -> None:
@@ -37,6 +38,7 @@ class Mesh:
 
     @property
     def splits_state(self) -> bool:
+        """Whether a dialect's state is split over more than one device."""
         return self.split == "state" and len(self.devices) > 1
 
     def announced_in(self, module: ir.Operation) -> ir.Operation:
@@ -44,13 +46,3 @@ class Mesh:
         module = module.clone(ip=False).operation
         module.attributes[DEVICES] = hlo.attribute(len(self.devices))
         return module
-
-
-def mesh_of(target: object) -> Mesh | None:
-    if target != "cuda":
-        return target if isinstance(target, Mesh) else None
-    try:
-        return Mesh(jax.local_devices(backend="cuda")[:1])
-    except RuntimeError:
-        fix = 'use the cpu target, or on a machine with an NVIDIA GPU install the extra: pip install ".[cuda]"'
-        raise BridgeError("the cuda target needs a GPU, and JAX finds none", fix=fix) from None

@@ -18,11 +18,10 @@ from bridge.capture.adopt import require_dense_cpu
 from bridge.errors import BridgeError, summary, warn
 from bridge.ir.dtypes import numpy_dtype
 from bridge.ir.walk import main_function, walk
-from bridge.ops.effects import new_seed
 from bridge.ops.splitting import SPLIT
 from bridge.ops.verifier import tensor_of
 from bridge.runtime.exchange import exchanging_with, to_jax, to_torch
-from bridge.runtime.executable import Callee, portable_artifact, refuse_aliases
+from bridge.runtime.executable import Executable, Signature, portable_artifact
 from bridge.runtime.memory import require_memory
 from bridge.runtime.mesh import Mesh
 from bridge.support.timing import stage
@@ -32,15 +31,14 @@ _CPU = torch.device("cpu")
 
 
 def _warn_unsplit(reason: str) -> None:
-    message = f"{reason}, so every device does all the work"
-    warn(message)
+    warn(f"{reason}, so every device does all the work")
 
 
-class MeshExecutable(Callee):
+class MeshExecutable(Executable):
     """Results from the position `saves_from` on are for a backward program, and stay on the devices as they are."""
 
     def __init__(self, module: ir.Operation, mesh: Mesh, saves_from: int | None = None) -> None:
-        super().__init__(module)
+        super().__init__(Signature.of(module))
         if any(op.name == "stablehlo.custom_call" for op in walk(module)):
             raise BridgeError("only StableHLO alone runs on JAX's devices", fix="leave out allow_custom_calls")
         self._mesh = jax.sharding.Mesh(np.array(mesh.devices), (_AXIS,))
@@ -48,7 +46,9 @@ class MeshExecutable(Callee):
         kind = main_function(module).attributes["function_type"].value
         inputs, results = ([tensor_of(each) for each in types] for types in (kind.inputs, kind.results))
         self._dtypes = [dtype for _, dtype in results]
-        self._saved = range(len(results) if saves_from is None else saves_from, len(results) - self._has_status)
+        self._saved = range(
+            len(results) if saves_from is None else saves_from, len(results) - self.signature.has_status
+        )
         shardings = self._for_state(module, len(inputs)) if mesh.splits_state else self._for_batch(len(inputs))
         arguments = [
             jax.ShapeDtypeStruct(shape, numpy_dtype(dtype), sharding=sharding)
@@ -86,34 +86,27 @@ class MeshExecutable(Callee):
             NamedSharding(self._mesh, PartitionSpec(_AXIS) if k in split else PartitionSpec()) for k in range(count)
         ]
 
-    def _home_of(self, tensors: Sequence[torch.Tensor]) -> torch.device:
-        """Check the arguments. The results go to the GPU that has some of them, or else to the CPU."""
-        gpus = set()
+    def accept(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         for parameter, tensor in zip(self.parameters, tensors, strict=True):
-            if self._takes_cuda and torch.is_tensor(tensor) and tensor.is_cuda and tensor.layout is torch.strided:
-                gpus.add(tensor.device)
-            else:
+            if not (self._takes_cuda and torch.is_tensor(tensor) and tensor.is_cuda and tensor.layout is torch.strided):
                 require_dense_cpu(parameter.name, tensor)
             parameter.check_type(tensor)
+        return tensors
+
+    def execute(self, inputs: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[Any]:
+        gpus = {tensor.device for tensor in inputs if tensor.is_cuda}
         if len(gpus) > 1:
             raise BridgeError("the inputs and weights are on more than one GPU", fix="move them to one with .to()")
         if gpus and torch.is_autocast_enabled("cuda"):
             raise BridgeError("a compiled program does not follow CUDA's autocast", fix="convert dtypes with .to()")
-        return gpus.pop() if gpus else _CPU
-
-    def __call__(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None = None) -> list[Any]:
-        home = self._home_of(tensors)
-        if self.written:
-            refuse_aliases(self.parameters, tensors, self.written)
-        arguments = [*tensors, new_seed() if seed is None else seed] if self._has_seed else tensors
+        home = gpus.pop() if gpus else _CPU  # The results go to the GPU that has some of the inputs.
         try:
             with exchanging_with(home):
                 # XLA reads the inputs where they lie, so it must be done before the caller can change them.
-                arrays = jax.block_until_ready(self.partitioned(*map(to_jax, arguments, self._shardings)))
-            results = [self._result(position, array, home) for position, array in enumerate(arrays)]
+                arrays = jax.block_until_ready(self.partitioned(*map(to_jax, inputs, self._shardings)))
+            return [self._result(position, array, home) for position, array in enumerate(arrays)]
         except XlaError as error:
             raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
-        return self._finished(results, tensors)
 
     def _result(self, position: int, array: jax.Array, home: torch.device) -> torch.Tensor:
         dtype = self._dtypes[position]

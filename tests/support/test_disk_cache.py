@@ -22,7 +22,7 @@ from dialects import quantum as qu
 
 for owner, name in ((library, "_compiled"), (jax.XlaProgram, "serialize")):
     setattr(owner, name, lambda *args, f=getattr(owner, name): print("compiling") or f(*args))
-bridge.runtime.executable._QUICKEST_CACHED = 0
+bridge.runtime.compiler._MIN_CACHED_SECONDS = 0
 torch.set_num_threads(2)
 print(bridge.parse(open("bell.mlir").read()).compile()().tolist())
 """

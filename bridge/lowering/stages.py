@@ -1,0 +1,52 @@
+"""One program's MLIR modules, from `hybrid` to StableHLO."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from bridge.capture.adopt import Captured
+from bridge.errors import BridgeError
+from bridge.ir.context import source_line
+from bridge.ir.walk import walk
+from bridge.lowering.pipeline import Pipeline, to_hybrid
+
+
+@dataclasses.dataclass(eq=False)
+class Stages:
+    """Builds each stage's module when it is first asked for. Use it inside `mlir_context`, and edit only copies."""
+
+    captured: Captured | None
+    """The FX graph. A program that was read from IR has none, and starts from `parsed`."""
+    pipeline: Pipeline
+    keep_whole: Sequence[object] = ()
+    parsed: ir.Operation | None = None
+    saves_from: int | None = None
+    """In a forward program, the position of the first result that is only for the backward one."""
+    built: dict[str, ir.Operation] = dataclasses.field(default_factory=dict)
+
+    def module(self, stage: str) -> ir.Operation:
+        """The module of `hybrid`, `optimized`, `runtime` or `stablehlo`."""
+        if stage not in self.built:
+            self.built[stage] = self._build(stage)
+        return self.built[stage]
+
+    def _build(self, stage: str) -> ir.Operation:
+        if stage == "optimized":
+            return self.pipeline.optimized(self.module("hybrid"))
+        if stage != "hybrid":
+            return self.pipeline.lowered(self.module("optimized"), native=stage == "runtime")
+        hybrid = to_hybrid(self.captured, self.keep_whole) if self.captured else self.parsed
+        if self.pipeline.observe:
+            self.pipeline.observe("hybrid", hybrid)
+        return hybrid
+
+    def require_values(self) -> None:
+        """Raise `BridgeError` if the program was read from text in which constants were elided."""
+        for op in walk(self.parsed) if self.parsed else ():
+            value = op.attributes["value"] if op.name == "stablehlo.constant" else None
+            if not isinstance(value, ir.DenseElementsAttr | None) and str(value).startswith("dense_resource"):
+                cause = "the values of a constant were elided"
+                raise BridgeError(cause, fix="export the program again without eliding").at(source_line(op.location))

@@ -1,0 +1,67 @@
+"""Compiling a lowered module for the CPU with XLA, through the disk cache."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram
+from bridge.errors import BridgeError, summary
+from bridge.ir.walk import walk
+from bridge.kernels import Library, library_for
+from bridge.lowering.callbacks import is_callback
+from bridge.runtime.callbacks import enable_callbacks
+from bridge.runtime.executable import portable_artifact
+from bridge.runtime.memory import release_free_memory, require_memory
+from bridge.support.disk_cache import Entry
+
+_MAX_CACHED_BYTES = 64 << 20  # A larger program has its weights inline.
+_MIN_CACHED_SECONDS = 0.05
+
+
+def libraries_of(module: ir.Operation) -> list[Library]:
+    """The kernel libraries that a lowered module calls."""
+    calls = (op for op in walk(module) if op.name == "stablehlo.custom_call")
+    return list(dict.fromkeys(filter(None, (library_for(op.attributes["call_target_name"].value) for op in calls))))
+
+
+def _cached_program(artifact: bytes, settings: Sequence[Setting]) -> XlaProgram:
+    entry, start = Entry(artifact, str(settings), os.environ.get("XLA_FLAGS", "")), time.perf_counter()
+    compiled = entry.read()
+    program = XlaProgram(artifact, settings=settings, compiled=compiled)
+    if compiled is None and len(artifact) < _MAX_CACHED_BYTES and time.perf_counter() - start > _MIN_CACHED_SECONDS:
+        entry.write(program.serialize())
+    return program
+
+
+def _reads_and_updates_in_loop(op: ir.Operation) -> bool:
+    """Whether `op` updates, in a loop, a tensor that is also read. By default XLA would copy it on each trip."""
+    if op.name not in ("stablehlo.dynamic_update_slice", "stablehlo.scatter") or len(list(op.operands[0].uses)) < 2:
+        return False
+    outer = op.parent
+    while outer is not None and outer.name != "stablehlo.while":
+        outer = outer.parent
+    return outer is not None
+
+
+def compile_module(module: ir.Operation) -> XlaProgram:
+    """Compile `module` and its kernels. Raises `BridgeError` if XLA refuses it, or it cannot fit in memory."""
+    for library in libraries_of(module):
+        library.load()
+    ops = walk(module)
+    if any(map(is_callback, ops)):
+        enable_callbacks()
+    # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.
+    convolves = any(op.name == "stablehlo.convolution" for op in ops)
+    settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * any(map(_reads_and_updates_in_loop, ops))
+    try:
+        program = _cached_program(portable_artifact(module), settings)
+    except (XlaError, ValueError) as error:
+        raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
+    if convolves:
+        release_free_memory()
+    require_memory(program.bytes_needed(), "the program", "use smaller tensors")
+    return program
