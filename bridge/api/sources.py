@@ -19,14 +19,12 @@ from bridge.capture.exporting import capture
 from bridge.capture.guards.environment import Environment
 from bridge.errors import BridgeError, warn
 from bridge.graph.passes.outline import unmatched
-from bridge.ir.context import mlir_context, source_line
-from bridge.ir.passes import run_passes
-from bridge.ir.walk import main_function, walk
+from bridge.ir.context import mlir_context
 from bridge.lowering import signature
 from bridge.lowering.sizes import require_known_shapes
-from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
 from bridge.runtime.executable import parameters_of
+from bridge.saving.verification import verify_program
 
 
 def export_checked(captured: Captured, options: Options, target: str | None = None) -> Exported:
@@ -77,15 +75,8 @@ def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
     """
     with mlir_context():
         module = parse_module(text, file)
-        for op in walk(module):
-            if op.name == "stablehlo.custom_call":
-                # Nothing could verify the buffers that it hands to native code.
-                cause = "IR with a custom call cannot be run from text"
-                raise BridgeError(cause, fix="use the hybrid or optimized stage").at(source_line(op.location))
-        main = main_function(module)
-        signature.verify(main)
-        run_passes(module, [check_consumption])
-        count = sum(not roles.keys() & {signature.WRITES, signature.STATUS} for roles in signature.roles(main)[1])
+        verify_program(module)
+        count = signature.count_returned(module)
         hole = torch.empty(0)
         results = Template.split(hole if count == 1 else (hole,) * count)[1]
         weights = weight_files.read_weights(module, Path(file).parent)

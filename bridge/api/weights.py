@@ -12,9 +12,11 @@ from torch_mlir import ir
 
 from bridge import hlo
 from bridge.errors import BridgeError, summary
+from bridge.ir.text import print_module
 from bridge.ir.walk import main_function
 from bridge.lowering import signature
-from bridge.ops.verifier import tensor_of
+from bridge.runtime.executable import parameters_of
+from bridge.saving import tensors
 from bridge.support.files import write_atomically
 
 FILE = "bridge.weights_file"  # On the module: the file's name, in the folder of the IR.
@@ -43,11 +45,11 @@ def inline_weights(module: ir.Operation, weights: Mapping[str, torch.Tensor]) ->
     signature.declare(main, arguments, results)
 
 
-def inline_arguments(module: ir.Operation, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+def inline_arguments(module: ir.Operation, names: Sequence[str], inputs: Sequence[torch.Tensor]) -> None:
     """Turn all of `main`'s arguments but the seed into constants."""
     main = main_function(module)
     arguments, results = signature.roles(main)
-    values = {f"{name} (argument {k})": tensor for k, (name, tensor) in enumerate(zip(names, tensors, strict=True))}
+    values = {f"{name} (argument {k})": tensor for k, (name, tensor) in enumerate(zip(names, inputs, strict=True))}
     arguments[: len(values)] = [{signature.WEIGHT: name} for name in values]
     signature.declare(main, arguments, results)
     inline_weights(module, values)
@@ -65,12 +67,21 @@ def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
     if path.exists() and not _is_ours(path):
         cause = f"the weights would replace {path}, which hlo-bridge did not write"
         raise BridgeError(cause, fix="give the IR another name, or remove that file")
-    # The format has no complex128, and refuses tensors that share memory.
-    copies = {
-        name: w.detach().resolve_conj().clone(memory_format=torch.contiguous_format) for name, w in weights.items()
-    }
-    stored = {name: torch.view_as_real(w) if w.dtype is torch.complex128 else w for name, w in copies.items()}
-    write_atomically(path, safetensors.torch.save(stored, _OURS))
+    write_atomically(path, tensors.serialize(weights, [torch.complex128], _OURS))
+
+
+def write_with_weights(
+    path: Path, module: ir.Operation, weights: Mapping[str, torch.Tensor], *, locations: bool, elide: int | None
+) -> None:
+    """Write a module's text to `path`, and its weights to a safetensors file beside it, which the text names."""
+    beside = path.with_suffix(".safetensors")
+    if beside == path or (path.exists() and not path.is_file()):
+        raise BridgeError(f"the weights cannot go beside {path}", fix="name a .mlir file, or put the weights inline")
+    module = module.clone(ip=False).operation
+    module.attributes[FILE] = ir.StringAttr.get(beside.name)
+    text = print_module(module, locations=locations, elide=elide)
+    write_weights(beside, weights)
+    write_atomically(path, text)
 
 
 def read_weights(module: ir.Operation, folder: Path) -> dict[str, torch.Tensor]:
@@ -82,21 +93,13 @@ def read_weights(module: ir.Operation, folder: Path) -> dict[str, torch.Tensor]:
     fix = "keep the file that was exported with the IR beside it, or export the program again"
     if not path.is_file():
         raise BridgeError(f"the program's weights are in {path}, which is missing", fix=fix)
+    pairs = list(zip(parameters_of(module), signature.roles(main_function(module))[0], strict=False))
+    if (is_weight := [parameter.is_weight for parameter, _ in pairs]) != sorted(is_weight):
+        raise BridgeError("main has an input after a weight", fix="put the weights after the inputs")
+    wanted = {str(getattr(roles[signature.WEIGHT], "value", "")): p for p, roles in pairs if p.is_weight}
     try:
-        stored = safetensors.torch.load_file(path)
+        return tensors.take_weights(safetensors.torch.load_file(path), wanted)
     except (OSError, safetensors.SafetensorError) as error:
         raise BridgeError(f"{path} is truncated or not a safetensors file ({summary(error)})", fix=fix) from None
-    main = main_function(module)
-    weights = {}
-    for argument, roles in zip(signature.body(main).arguments, signature.roles(main)[0], strict=True):
-        if signature.WEIGHT in roles:
-            name, (shape, dtype) = str(getattr(roles[signature.WEIGHT], "value", "")), tensor_of(argument.type)
-            is_paired = dtype is torch.complex128
-            wanted = ([*shape, 2], torch.float64) if is_paired else (shape, dtype)
-            if name not in stored or (list(stored[name].shape), stored[name].dtype) != wanted:
-                raise BridgeError(f"{path} has no weight {name} of type {argument.type}", fix=fix)
-            copy = stored[name].clone()  # The file may be replaced while the program lives.
-            weights[name] = torch.view_as_complex(copy) if is_paired else copy
-        elif weights and signature.SEED not in roles:
-            raise BridgeError("main has an input after a weight", fix="put the weights after the inputs")
-    return weights
+    except LookupError as error:
+        raise BridgeError(f"{path} has {error}", fix=fix) from None

@@ -10,15 +10,15 @@ from typing import TextIO
 
 from bridge.support.timing import Clock, timing
 
-_PATIENCE, _REFRESH = 2.0, 0.1
+_DELAY_SECONDS, _REFRESH_SECONDS = 2.0, 0.1
 _ERASE = "\r\x1b[K"
 
 
 def _show_stage(clock: Clock, terminal: TextIO, done: threading.Event) -> None:
     shown: list[str] = []
-    wait = _PATIENCE
+    wait = _DELAY_SECONDS
     while not done.wait(wait):
-        wait, current = _REFRESH, clock.running[-1:]
+        wait, current = _REFRESH_SECONDS, clock.running[-1:]
         if current != shown:
             # The cursor goes back to the margin, so that whatever is printed next replaces the line.
             print(_ERASE + "".join(f"{name}...\r" for name in current), end="", file=terminal, flush=True)

@@ -27,6 +27,7 @@ Roles = Sequence[Mapping[str, Any]]
 
 
 def body(main: ir.Operation) -> ir.Block:
+    """A function's entry block."""
     return main.regions[0].blocks[0]
 
 
@@ -42,6 +43,11 @@ def roles(main: ir.Operation) -> tuple[list[dict[str, Any]], list[dict[str, Any]
     return read("arg_attrs", len(kind.inputs)), read("res_attrs", len(kind.results))
 
 
+def count_returned(module: ir.Operation) -> int:
+    """How many of `main`'s results the caller gets. The others are new values of arguments, and the status."""
+    return sum(not entry.keys() & {WRITES, STATUS} for entry in roles(main_function(module))[1])
+
+
 def declare(main: ir.Operation, arguments: Roles, results: Roles) -> None:
     """Make the function's type match its body, with these attributes."""
     kind = ir.FunctionType.get(body(main).arguments.types, operand_types(terminator(body(main))))
@@ -52,6 +58,7 @@ def declare(main: ir.Operation, arguments: Roles, results: Roles) -> None:
 
 
 def strings(texts: Sequence[str]) -> ir.Attribute:
+    """An array attribute of strings."""
     return ir.ArrayAttr.get([ir.StringAttr.get(text) for text in texts])
 
 

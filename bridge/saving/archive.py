@@ -59,13 +59,13 @@ def is_saved_program(path: str) -> bool:
     return start.startswith(b"PK\3\4") and start.endswith(MANIFEST.encode())
 
 
-class _Metered(io.BufferedReader):
+class _LimitedReader(io.BufferedReader):
     """zipfile reads and indexes a directory of any claimed size, so reads are capped until it has."""
 
-    most: int | None = _MAX_DIRECTORY_BYTES
+    max_bytes: int | None = _MAX_DIRECTORY_BYTES
 
     def read(self, size: int | None = -1, /) -> bytes:
-        if self.most is not None and size is not None and size > self.most:
+        if self.max_bytes is not None and size is not None and size > self.max_bytes:
             raise zipfile.BadZipFile("its directory is too large")
         return super().read(size)
 
@@ -99,7 +99,7 @@ def read_archive(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise BridgeError(f"{path} is not a regular file", fix="name the file that .save wrote")
-        file = _Metered(io.FileIO(path))
+        file = _LimitedReader(io.FileIO(path))
     except OSError as error:
         raise BridgeError(f"cannot read {path}: {error.strerror}", fix="check the path") from None
     with file:
@@ -107,7 +107,7 @@ def read_archive(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
             raise BridgeError(f"{path} is not a saved program", fix="write one with bridge.export(...).save(path)")
         try:
             with zipfile.ZipFile(file) as archive:
-                file.most, names = None, archive.namelist()
+                file.max_bytes, names = None, archive.namelist()
                 if MANIFEST not in names:
                     raise damaged(path, "it has no manifest")
                 manifest = _manifest(_member(archive, path, MANIFEST), path)

@@ -34,7 +34,7 @@ _TAGGED: dict[type, tuple[str, Callable[[str], Any]]] = {
 _READERS = dict(_TAGGED.values())
 
 
-class Malformed(ValueError):
+class MalformedError(ValueError):
     """The JSON does not describe a convention."""
 
 
@@ -69,7 +69,7 @@ def _decoded(data: Any, holes: list[torch.Tensor], depth: int = 0) -> Any:
         return _decoded(item, holes, depth + 1)
 
     if depth > MAX_DEPTH:
-        raise Malformed(f"its results nest more than {MAX_DEPTH} deep")
+        raise MalformedError(f"its results nest more than {MAX_DEPTH} deep")
     if data is None or isinstance(data, bool | int | str):
         return data
     ((tag, content),) = data.items()
@@ -92,7 +92,7 @@ def _results(data: Any, count: int) -> Template:
     holes = [torch.empty(0) for _ in range(count)]
     found, template = Template.split(_decoded(data, holes))
     if list(map(id, found)) != list(map(id, holes)):
-        raise Malformed("its results do not match the program's")
+        raise MalformedError("its results do not match the program's")
     return template
 
 
@@ -101,7 +101,7 @@ def describe_convention(convention: Convention, result_count: int) -> dict[str, 
     results = _encoded(convention.results.fill(holes), {id(hole): k for k, hole in enumerate(holes)})
     try:
         _results(results, result_count)
-    except Malformed:
+    except MalformedError:
         cause = "the class of the program's results keeps its tensors in a way that cannot be saved"
         raise BridgeError(cause, fix="return tuples, lists or dicts of tensors") from None
     parameters = convention.signature and [
@@ -130,10 +130,10 @@ def read_convention(data: Any, result_count: int) -> Convention:
             )
         tensors = data["tensors"]
         if not isinstance(tensors, list) or len({name for name in tensors if isinstance(name, str)}) != len(tensors):
-            raise Malformed("its tensors do not have distinct names")
+            raise MalformedError("its tensors do not have distinct names")
         constants = {name: _decoded(value, []) for name, value in data["constants"].items()}
         return Convention(signature, tensors, constants, _results(data["results"], result_count))
-    except Malformed:
+    except MalformedError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
-        raise Malformed("its signature is malformed") from None
+        raise MalformedError("its signature is malformed") from None

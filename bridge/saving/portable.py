@@ -12,7 +12,7 @@ from bridge.errors import BridgeError
 from bridge.saving.archive import PORTABLE, damaged, require_size
 
 _PRODUCER = re.compile(rb"ML\xefR.StableHLO_v(\d{1,4})\.(\d{1,4})\.(\d{1,4})\0", re.DOTALL)
-_LEAST_SECONDS, _BYTES_A_SECOND = 60, 1 << 20
+_MIN_SECONDS, _BYTES_PER_SECOND = 60, 1 << 20
 
 
 def text_of(artifact: bytes, path: str) -> str:
@@ -28,7 +28,7 @@ def text_of(artifact: bytes, path: str) -> str:
             [sys.executable, "-P", stablehlo_reader.__file__],
             input=artifact,
             capture_output=True,
-            timeout=_LEAST_SECONDS + len(artifact) / _BYTES_A_SECOND,
+            timeout=_MIN_SECONDS + len(artifact) / _BYTES_PER_SECOND,
         )
     except subprocess.TimeoutExpired:
         raise damaged(path, f"reading {PORTABLE} does not end") from None

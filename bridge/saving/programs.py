@@ -6,11 +6,12 @@ import dataclasses
 import importlib.metadata
 from collections.abc import Mapping
 
+import safetensors.torch
 import torch
 from torch_mlir import ir
 
 from bridge.capture.convention import Convention, ir_name
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, summary
 from bridge.ir.passes import run_passes
 from bridge.ir.text import print_module
 from bridge.ir.walk import main_function, walk
@@ -20,11 +21,13 @@ from bridge.lowering.pipeline import Pipeline
 from bridge.lowering.routes import with_classical_lowered
 from bridge.ops.dialects import dialects_of, import_installed, is_registered
 from bridge.ops.effects import EFFECTS
-from bridge.ops.linearity import check_consumption
 from bridge.ops.parsing import parse_module
 from bridge.ops.registry import definition_named
 from bridge.runtime.executable import parameters_of, portable_artifact
 from bridge.saving import archive, calls, portable, tensors
+from bridge.saving.verification import verify_program
+
+_PAIRED = (torch.complex64, torch.complex128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +35,6 @@ class Saved:
     module: ir.Operation
     convention: Convention
     weights: Mapping[str, torch.Tensor]
-
-
-def _result_count(module: ir.Operation) -> int:
-    results = signature.roles(main_function(module))[1]
-    return sum(not roles.keys() & {signature.WRITES, signature.STATUS} for roles in results)
 
 
 def _custom_call(module: ir.Operation) -> str | None:
@@ -63,10 +61,10 @@ def write_program(path: str, program: Saved) -> None:
     manifest = {
         "producer": f"hlo-bridge {importlib.metadata.version('hlo-bridge')}",
         "dialects": dialects,
-        "signature": calls.describe_convention(program.convention, _result_count(module)),
+        "signature": calls.describe_convention(program.convention, signature.count_returned(module)),
         "weights": list(program.weights),
     }
-    archive.write_archive(path, manifest, members | {archive.WEIGHTS: tensors.packed(program.weights)})
+    archive.write_archive(path, manifest, members | {archive.WEIGHTS: tensors.serialize(program.weights, _PAIRED)})
 
 
 def _require_lowerable(module: ir.Operation) -> None:
@@ -105,10 +103,7 @@ def _verified_module(members: Mapping[str, bytes], path: str) -> ir.Operation:
             raise archive.damaged(path, "its IR is not UTF-8 text") from None
     module = parse_module(text, f"the IR in {path}")
     run_passes(module, ["strip-debuginfo"])
-    if any(op.name == "stablehlo.custom_call" for op in walk(module)):
-        raise archive.damaged(path, "its IR has a custom call, whose buffers nothing could verify")
-    signature.verify(main_function(module))
-    run_passes(module, [check_consumption])
+    verify_program(module)
     try:
         _forget_lines_of_checks(module)
     except (KeyError, ValueError):
@@ -125,8 +120,8 @@ def read_program(path: str) -> Saved:
         raise BridgeError(cause, fix="install the package that has it, or import it before loading")
     module = _verified_module(members, path)
     try:
-        convention = calls.read_convention(manifest.get("signature"), _result_count(module))
-    except calls.Malformed as error:
+        convention = calls.read_convention(manifest.get("signature"), signature.count_returned(module))
+    except calls.MalformedError as error:
         raise archive.damaged(path, str(error)) from None
     names = [*convention.tensors, *weight_names]
     if len(names) != len(parameters_of(module)):
@@ -134,4 +129,7 @@ def read_program(path: str) -> Saved:
     for argument, name in zip(signature.body(main_function(module)).arguments, names, strict=False):
         argument.set_location(ir.Location.name(ir_name(name)))
     wanted = dict(zip(weight_names, parameters_of(module)[len(convention.tensors) :], strict=True))
-    return Saved(module, convention, tensors.unpacked(members[archive.WEIGHTS], wanted, path))
+    try:
+        return Saved(module, convention, tensors.take_weights(safetensors.torch.load(members[archive.WEIGHTS]), wanted))
+    except (safetensors.SafetensorError, LookupError, ValueError, RuntimeError) as error:
+        raise archive.damaged(path, f"{archive.WEIGHTS} cannot be read ({summary(error)})") from None

@@ -1,40 +1,40 @@
-"""Weights as the bytes of a safetensors file."""
+"""Weights in the safetensors format."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import safetensors
 import safetensors.torch
 import torch
 
-from bridge.errors import summary
 from bridge.ir.dtypes import describe
 from bridge.runtime.executable import Parameter
-from bridge.saving.archive import WEIGHTS, damaged
 
 
-def packed(weights: Mapping[str, torch.Tensor]) -> bytes:
-    # The format has no complex128, and refuses tensors that share memory.
-    stored = {}
-    for name, weight in weights.items():
-        copy = weight.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-        stored[name] = torch.view_as_real(copy) if copy.is_complex() else copy
-    return safetensors.torch.save(stored)
+def serialize(
+    weights: Mapping[str, torch.Tensor], paired: Collection[torch.dtype], metadata: dict[str, str] | None = None
+) -> bytes:
+    """A safetensors file. Weights of a `paired` dtype become real, with a last dimension of 2."""
+    copies = {
+        name: weight.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        for name, weight in weights.items()
+    }
+    return safetensors.torch.save(
+        {name: torch.view_as_real(w) if w.dtype in paired else w for name, w in copies.items()}, metadata
+    )
 
 
-def unpacked(data: bytes, wanted: Mapping[str, Parameter], path: str) -> dict[str, torch.Tensor]:
-    """A tensor for each of `wanted`, in that order."""
-    try:
-        stored = safetensors.torch.load(data)
-    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
-        raise damaged(path, f"{WEIGHTS} cannot be read ({summary(error)})") from None
+def take_weights(stored: dict[str, torch.Tensor], wanted: Mapping[str, Parameter]) -> dict[str, torch.Tensor]:
+    """Move each of `wanted` out of a file's tensors. Raises a `LookupError` that describes one which is not there."""
     weights = {}
     for name, parameter in wanted.items():
-        is_paired = parameter.dtype.is_complex
-        kind = ((*parameter.shape, 2), parameter.dtype.to_real()) if is_paired else (parameter.shape, parameter.dtype)
-        if name not in stored or (tuple(stored[name].shape), stored[name].dtype) != kind:
-            raise damaged(path, f"it has no weight {name} of type {describe(parameter.shape, parameter.dtype)}")
-        weight = stored.pop(name).clone()  # In PyTorch's own memory, which is aligned as XLA wants it.
-        weights[name] = torch.view_as_complex(weight) if is_paired else weight
+        # A copy is aligned as XLA wants it, and stays as it is if the file changes.
+        weight = stored.pop(name).clone() if name in stored else None
+        shape, dtype = parameter.shape, parameter.dtype
+        if weight is not None and dtype.is_complex and (weight.shape, weight.dtype) == ((*shape, 2), dtype.to_real()):
+            weight = torch.view_as_complex(weight)
+        if weight is None or (weight.shape, weight.dtype) != (shape, dtype):
+            raise LookupError(f"no weight {name} of type {describe(shape, dtype)}")
+        weights[name] = weight
     return weights
