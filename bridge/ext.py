@@ -2,14 +2,16 @@
 
 from torch_mlir import ir
 
+from bridge import regions  # noqa: F401  Importing it fills the table of region ops.
 from bridge.adapters.torch import is_tracing, pytree
-from bridge.autodiff.activity import Activity, analyze_activity
+from bridge.autodiff.activity import Activity, analyze_activity, region_activities
 from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
 from bridge.autodiff.scopes import Scope
-from bridge.capture.control_flow.primitives import trip_count
+from bridge.autodiff.tape import Reversal, reverse_branches
 from bridge.capture.control_flow.rehearsal import rehearse
-from bridge.errors import bridge_error_like, hide_frames, user_line
-from bridge.graph.nodes import GraphBuilder, Rewriter, example, outputs, placeholders
+from bridge.errors import bridge_error_like, hide_frames, user_line, warn
+from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
+from bridge.graph.regions import RegionCall, RegionOp, region_call, register_region_op, trip_count
 from bridge.graph.tracing import call_traced
 from bridge.ir.context import before, mlir_context, source_line
 from bridge.ir.dtypes import describe, element_type, torch_dtype
@@ -21,6 +23,7 @@ from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
 from bridge.ops.drawings import register_drawer
 from bridge.ops.effects import check, random_bits, random_uniform
+from bridge.ops.linearity import is_branch
 from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
 from bridge.ops.parsing import parse_module
 from bridge.ops.registry import arguments_of, build_op, declare_op
@@ -39,10 +42,14 @@ __all__ = [
     "OpaqueOperand",
     "OpaqueType",
     "Pass",
+    "RegionCall",
+    "RegionOp",
+    "Reversal",
     "Rewriter",
     "Role",
     "Scope",
     "Target",
+    "all_nodes",
     "analyze_activity",
     "arguments_of",
     "before",
@@ -64,6 +71,7 @@ __all__ = [
     "format_bytes",
     "hide_frames",
     "ir",
+    "is_branch",
     "is_tracing",
     "main_function",
     "mlir_context",
@@ -76,14 +84,18 @@ __all__ = [
     "pytree",
     "random_bits",
     "random_uniform",
+    "region_activities",
+    "region_call",
     "register_dialect",
     "register_drawer",
     "register_gradient",
     "register_opaque_gradient",
     "register_pass",
+    "register_region_op",
     "rehearse",
     "replace",
     "require_memory",
+    "reverse_branches",
     "source_line",
     "split_over_devices",
     "store_as_tensors",
@@ -93,5 +105,6 @@ __all__ = [
     "user_line",
     "users",
     "walk",
+    "warn",
     "write_atomically",
 ]

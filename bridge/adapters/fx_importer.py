@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch_mlir import ir
 from torch_mlir.extras.fx_importer import FxImporter, GraphNodeImporter
 
 _MAX_TRIPS = 2**63 - 1
+REGION_TARGETS = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
+"""The ops with regions that the Torch dialect has."""
 
 
 class _WithRegions(GraphNodeImporter):

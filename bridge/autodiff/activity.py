@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,27 +12,32 @@ from torch import fx
 
 from bridge.adapters.torch import is_custom, pytree
 from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.regions import RegionCall, region_call
 from bridge.ops.opaque import OpaqueType
 from bridge.ops.registry import declaration_of
 
 aten = torch.ops.aten
-higher_order = torch.ops.higher_order
 
 
 class Activity(NamedTuple):
+    """What reverse mode must know of one value."""
+
     is_active: bool = False
+    """Whether it depends on an input whose gradient is wanted."""
     opaque: OpaqueType | None = None
+    """Its opaque type, or None for a plain tensor or a number."""
 
 
 Activities = dict[fx.Node, list[Activity]]
-"""For each node, the role of each of its flat results."""
+"""For each node, the activity of each of its flat results."""
 
 
-def role_of(roles: Activities, value: Any) -> Activity:
-    return roles[value][0] if isinstance(value, fx.Node) and roles[value] else Activity()
+def activity_of(activities: Activities, value: Any) -> Activity:
+    """The activity of a node with one result. Constants are inactive."""
+    return activities[value][0] if isinstance(value, fx.Node) and activities[value] else Activity()
 
 
-def is_differentiable(fake: object) -> bool:
+def _is_differentiable(fake: object) -> bool:
     return isinstance(fake, torch.Tensor) and (fake.is_floating_point() or fake.is_complex())
 
 
@@ -39,48 +45,53 @@ def _joined(first: Sequence[Activity], second: Sequence[Activity]) -> list[Activ
     return [Activity(a.is_active or b.is_active, a.opaque or b.opaque) for a, b in zip(first, second, strict=True)]
 
 
-def output_roles(graph: fx.Graph, inputs: Sequence[Activity]) -> list[Activity]:
-    roles = analyze_activity(graph, inputs)
-    return [role_of(roles, value) for value in outputs(graph)]
+def region_activities(call: RegionCall, activities: Activities) -> tuple[list[Activity], list[Activity]]:
+    """The activities of the inputs of a call's regions, and those of its results, given the enclosing graph's.
+
+    A carry is active if it is on any trip.
+    """
+    inputs = [activity_of(activities, value) for value in call.inputs]
+    while True:
+        found = [inputs[: len(call.carries)]] if call.op.has_carries else []
+        for graph in call.graphs[call.op.tests :]:
+            inner = analyze_activity(graph, inputs)
+            found.append([activity_of(inner, value) for value in outputs(graph)])
+        results = functools.reduce(_joined, found)
+        if not call.op.has_carries or results == found[0]:
+            return inputs, results
+        inputs[: len(results)] = results
 
 
-def carry_roles(body: fx.Graph, start: Sequence[Activity], captured: Sequence[Activity]) -> list[Activity]:
-    """A carry is active if it is on any trip."""
-    roles = list(start)
-    while (following := _joined(roles, output_roles(body, [*roles, *captured]))) != roles:
-        roles = following
-    return roles
-
-
-def _roles_of_call(node: fx.Node, roles: Activities) -> list[Activity]:
+def _activities_of_call(node: fx.Node, activities: Activities) -> list[Activity]:
     args: Any = node.args
     if node.target is operator.getitem:
         parts = example(args[0])
         start = len(pytree.tree_leaves(list(parts[: args[1] % len(parts)])))
-        return roles[args[0]][start : start + len(pytree.tree_leaves(parts[args[1]]))]
-    if node.target is higher_order.cond:
-        given = [role_of(roles, operand) for operand in args[3]]
-        return _joined(*(output_roles(example(branch), given) for branch in args[1:3]))
-    if node.target is higher_order.while_loop:
-        return carry_roles(example(args[1]), *([role_of(roles, value) for value in group] for group in args[2:4]))
-    sources = [role_of(roles, source) for source in node.all_input_nodes]
-    is_active = node.target is not aten.detach.default and any(role.is_active for role in sources)
+        return activities[args[0]][start : start + len(pytree.tree_leaves(parts[args[1]]))]
+    if call := region_call(node):
+        return region_activities(call, activities)[1]
+    sources = [activity_of(activities, source) for source in node.all_input_nodes]
+    is_reached = any(source.is_active for source in sources)
+    is_active = is_reached and node.target is not aten.detach.default
     if is_custom(node.target):
         kinds = declaration_of(node.target).results
     else:  # Only clones and aliases apply to opaque values.
         kinds = {0: sources[0].opaque} if sources and sources[0].opaque else {}
     fakes = pytree.tree_leaves(example(node))
-    if node.meta.get("autograd_function"):  # Its own backward may give a gradient where its ops would give none.
-        return [Activity(any(role.is_active for role in sources)) for _ in fakes]
-    return [Activity(is_active and is_differentiable(fake), kinds.get(position)) for position, fake in enumerate(fakes)]
+    if node.meta.get("autograd_function"):  # Its own backward may give a gradient where its ops give none.
+        return [Activity(is_reached) for _ in fakes]
+    return [Activity(is_active and _is_differentiable(fake), kinds.get(k)) for k, fake in enumerate(fakes)]
 
 
 def analyze_activity(graph: fx.Graph, inputs: Sequence[Activity]) -> Activities:
-    roles: Activities = {node: [role] for node, role in zip(placeholders(graph), inputs, strict=True)}
+    """For each node of a graph, the `Activity` of each of its flat results, given one for each input."""
+    activities: Activities = {node: [activity] for node, activity in zip(placeholders(graph), inputs, strict=True)}
     for node in graph.nodes:
         if node.op == "get_attr":
-            roles[node] = [Activity()]
+            activities[node] = [Activity()]
         elif node.op == "call_function":
-            found = _roles_of_call(node, roles)
-            roles[node] = [Activity(False, role.opaque) for role in found] if node.meta.get("no_grad") else found
-    return roles
+            found = _activities_of_call(node, activities)
+            activities[node] = (
+                [Activity(False, activity.opaque) for activity in found] if node.meta.get("no_grad") else found
+            )
+    return activities

@@ -11,11 +11,10 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom, pytree
-from bridge.autodiff import regions  # noqa: F401  Importing it enters its rules.
 from bridge.autodiff.activity import Activity
 from bridge.autodiff.randomness import DETERMINISTIC
 from bridge.autodiff.scopes import Scope, live_nodes
-from bridge.autodiff.sweep import Caveats, Sweep
+from bridge.autodiff.tape import Caveats, Tape
 from bridge.errors import BridgeError
 from bridge.graph.nodes import GraphBuilder, example, outputs, placeholders
 from bridge.graph.passes.decompose import decompose
@@ -56,10 +55,10 @@ class Differentiated:
         graph = decompose(graph, DETERMINISTIC)
         self._scope = Scope()
         self._inputs = self._scope.inputs(example(placeholders(graph)))
-        self._sweep = Sweep(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted], {})
-        self._results = self._sweep.forward()
+        self._tape = Tape(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted], {})
+        self._results = self._tape.forward()
         self._forward = set(self._scope.graph.nodes)
-        self.is_active = [self._sweep.role(value).is_active for value in outputs(graph)]
+        self.is_active = [self._tape.activity(value).is_active for value in outputs(graph)]
         self.refusals: dict[int, BridgeError] = {}
         """Why a result that depends on a wanted input has no gradient."""
         self._reversed: dict[tuple[bool, ...], Any] = {}
@@ -87,13 +86,13 @@ class Differentiated:
     def _reverse(self, given: tuple[bool, ...]) -> tuple[list[Any], list[Any], Caveats, list[fx.Node]]:
         """The cotangents, the gradients, the caveats, and the forward values that the gradients need."""
         if given not in self._reversed:
-            scope, self._sweep.caveats = self._scope, {}
+            scope, self._tape.caveats = self._scope, {}
             cotangents = [
                 scope.inputs([example(y)])[0] if flag else None for y, flag in zip(self._results, given, strict=True)
             ]
-            gradients = self._sweep.backward(cotangents)
-            self._forward.update(self._sweep.saves.values())
-            self._reversed[given] = cotangents, gradients, self._sweep.caveats, self._frontier(gradients)
+            gradients = self._tape.backward(cotangents)
+            self._forward.update(self._tape.saves.values())
+            self._reversed[given] = cotangents, gradients, self._tape.caveats, self._frontier(gradients)
         return self._reversed[given]
 
     def _frontier(self, gradients: Sequence[Any]) -> list[fx.Node]:
@@ -109,7 +108,7 @@ class Differentiated:
     def _forward_graph(self, results: list[Any]) -> fx.Graph:
         """All of the original, effects included, but only those saves that are used."""
         builder, values = GraphBuilder(), dict[fx.Node, Any]()
-        unused = set(self._sweep.saves.values()) - set(live_nodes(self._scope.graph, results))
+        unused = set(self._tape.saves.values()) - set(live_nodes(self._scope.graph, results))
         for node in self._scope.graph.nodes:
             if node in self._forward and node not in unused:
                 values[node] = builder.copy(node, values.__getitem__)

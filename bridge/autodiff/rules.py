@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bridge.adapters.torch import OpOverload, has_autograd_kernel, is_custom, pytree
-from bridge.autodiff.stand_ins import STAND_INS
+from bridge.autodiff.surrogates import SURROGATES
 from bridge.errors import BridgeError
 from bridge.ops.definition import unbind
 from bridge.ops.opaque import OpaqueType
@@ -81,7 +81,7 @@ def by_autograd(op: OpOverload, wanted: Sequence[bool], cotangents: Sequence[Any
     inputs = [leaf.requires_grad_() for leaf, is_wanted in zip(leaves, wanted, strict=True) if is_wanted]
     args, kwargs = unbind(op, pytree.tree_unflatten(leaves, spec))
     with torch.enable_grad():
-        results = pytree.tree_leaves(STAND_INS.get(op, op)(*args, **kwargs))
+        results = pytree.tree_leaves(SURROGATES.get(op, op)(*args, **kwargs))
     pairs = [(y, dy) for y, dy in zip(results, cotangents, strict=True) if dy is not None and y.requires_grad]
     if not pairs:
         return [None] * len(inputs)

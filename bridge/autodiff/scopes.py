@@ -13,6 +13,7 @@ from bridge.autodiff.randomness import needed_for_draws
 from bridge.errors import BridgeError
 from bridge.graph.nodes import GraphBuilder, example, outputs, placeholders
 from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.regions import RegionCall, RegionOp, region_ops
 from bridge.graph.tracing import Traced, signature_key, trace
 
 higher_order = torch.ops.higher_order
@@ -93,40 +94,37 @@ class Scope(GraphBuilder):
         """Append the torch ops of `function(*args)`."""
         return traced(function, *args).inline(self, args, {})
 
-    def _regions(
-        self, parts: Sequence[tuple[Scope, Sequence[fx.Node], Sequence[Any]]]
-    ) -> tuple[list[fx.Node], list[fx.Node]]:
-        """From each region's scope, own inputs and results: a node that holds it, and all that they capture."""
-        closed = [(scope, own, fx.map_arg(list(results), scope.local)) for scope, own, results in parts]
-        outer: dict[fx.Node, None] = {}
-        for scope, _, results in closed:
+    def region_op(
+        self, op: RegionOp, operands: Sequence[Any], regions: Sequence[Callable[..., Any]], carries: Sequence[Any] = ()
+    ) -> list[Any]:
+        """Append a call of `op`, and return its results.
+
+        Each of `regions` takes a new scope and then the carries, builds in that scope, and returns a list of nodes.
+        """
+        parts, captures = [], dict[fx.Node, None]()
+        for build in regions:
+            scope = Scope(self.origin)
+            inputs = scope.inputs(example(list(carries)))
+            results = fx.map_arg(list(build(scope, *inputs)), scope.local)
             live = set(live_nodes(scope.graph, results))
-            outer.update((node, None) for node, local in scope._captured.items() if local in live)
-        graphs = [pruned(scope.graph, results, [*own, *map(scope.local, outer)]) for scope, own, results in closed]
-        return [self.add("get_attr", "region", attribute=graph) for graph in graphs], list(outer)
+            captures.update((node, None) for node, local in scope._captured.items() if local in live)
+            parts.append((scope, inputs, results))
+        graphs = [pruned(scope.graph, results, [*own, *map(scope.local, captures)]) for scope, own, results in parts]
+        fakes = example(list(carries if op.has_carries else parts[0][2]))
+        return RegionCall(op, operands, graphs, carries, list(captures)).add_to(self, fakes)
 
     def cond(self, predicate: Any, *branches: Callable[[Scope], Sequence[Any]]) -> list[Any]:
-        scopes = [Scope(self.origin) for _ in branches]
-        parts = [(scope, (), branch(scope)) for scope, branch in zip(scopes, branches, strict=True)]
-        regions, captured = self._regions(parts)
-        fakes = example(list(parts[0][2]))
-        return self.unpack(self.add("call_function", higher_order.cond, (predicate, *regions, captured), val=fakes))
+        """Append a choice between two branches. Each takes a scope, and returns a list of nodes."""
+        return self.region_op(region_ops[higher_order.cond], [predicate], branches)
 
     def while_loop(
         self, test: Callable[..., Any], body: Callable[..., Sequence[Any]], carry: Sequence[Any]
     ) -> list[Any]:
-        """`test` and `body` take a scope and then the carry."""
-        parts = []
-        for build in (lambda scope, *values: [test(scope, *values)], body):
-            scope = Scope(self.origin)
-            inputs = scope.inputs(example(list(carry)))
-            parts.append((scope, inputs, build(scope, *inputs)))
-        regions, captured = self._regions(parts)
-        arguments = (*regions, list(carry), captured)
-        return self.unpack(self.add("call_function", higher_order.while_loop, arguments, val=example(list(carry))))
+        """Append a loop, and return its last carry. `test` and `body` take a scope and then the carry."""
+        return self.region_op(region_ops[higher_order.while_loop], [], [lambda *given: [test(*given)], body], carry)
 
     def for_loop(self, count: fx.Node, body: Callable[..., Sequence[Any]], carry: Sequence[Any]) -> list[Any]:
-        """`body` takes a scope, the counter and then the carry."""
+        """Append `count` trips, and return the last carry. `body` takes a scope, the counter and the carry."""
         return self.while_loop(
             lambda scope, i, *_: scope.call(torch.ops.bridge.counting.default, i, count),
             lambda scope, i, *values: [scope.call(lambda k: k + 1, i), *body(scope, i, *values)],

@@ -13,10 +13,11 @@ from bridge.backends.interface import Backend
 from bridge.backends.reduction import DRAWS, ON_HOST, Spec, spec_of
 from bridge.errors import BridgeError, bridge_error_like, summary
 from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.regions import RegionCall, region_ops
 from bridge.ir.dtypes import describe
 from bridge.ops.effects import new_seed
 
-aten, higher_order = torch.ops.aten, torch.ops.higher_order
+aten = torch.ops.aten
 
 
 class Interpreter:
@@ -55,14 +56,8 @@ class Interpreter:
     def _step(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op: Any = node.target
         backend, out = self._backend, spec_of(node.meta.get("val"))
-        if op is higher_order.cond:
-            is_true = args[0] if isinstance(args[0], int) else backend.to_tensor(args[0])
-            return self.run(args[1 if is_true else 2], args[3])
-        if op is higher_order.while_loop:
-            test, body, carry, captured = args
-            while self._truth(*self.run(test, [*carry, *captured])):
-                carry = self.run(body, [*carry, *captured])
-            return list(carry)
+        if op in region_ops:
+            return self._region_op(region_ops[op].parse(args))
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
         if op in DRAWS:
@@ -82,8 +77,15 @@ class Interpreter:
         self._check(op, out, result)
         return result
 
-    def _truth(self, value: Any) -> bool:
-        return bool(value if isinstance(value, int) else self._backend.to_tensor(value))
+    def _region_op(self, call: RegionCall) -> list[Any]:
+        """The op's record reads its operands and the results of its tests, so those come to the host."""
+        regions = [lambda *inputs, graph=graph: self.run(graph, inputs) for graph in call.regions]
+        tests = [lambda *inputs, test=test: self._on_host(test(*inputs)) for test in regions[: call.op.tests]]
+        call = call._replace(operands=self._on_host(call.operands), regions=[*tests, *regions[len(tests) :]])
+        return list(call.op.evaluate(call))
+
+    def _on_host(self, values: Sequence[Any]) -> list[Any]:
+        return [value if isinstance(value, int | float) else self._backend.to_tensor(value) for value in values]
 
     def _random_state(self) -> int:
         if self._state is None:

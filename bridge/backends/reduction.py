@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from bridge import regions  # noqa: F401  Importing it fills the table of region ops.
 from bridge.adapters.torch import OpOverload, is_custom, schema
 from bridge.errors import SourceLine
 from bridge.graph.nodes import Rewriter, example, subgraph
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.regions import region_ops
 from bridge.graph.tracing import Traced, trace
-from bridge.lowering import pipeline  # noqa: F401  Importing it fills the table.
+from bridge.lowering import pipeline  # noqa: F401  Importing it fills the table of rules.
 from bridge.lowering.implementations import Route, implementation_of
 from bridge.lowering.sizes import known_number
 from bridge.lowering.table import rules
@@ -72,7 +74,8 @@ class _Reducer(Rewriter):
             return self.copy(node, self.read, attribute=self.reduced(inner))
         if node.op == "call_function" and not is_custom(op) and (number := known_number(fake)) is not None:
             return number
-        if node.op != "call_function" or op in DRAWS or op in ON_HOST or (op in rules and type(op) is not OpOverload):
+        is_kept = op in DRAWS or op in ON_HOST or op in region_ops or (op in rules and type(op) is not OpOverload)
+        if node.op != "call_function" or is_kept:
             return super().rewrite(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         if op is torch.ops.bridge.counting.default:

@@ -18,10 +18,11 @@ from bridge.capture.dynamic_shapes.size_rules import SizeRules
 from bridge.capture.dynamic_shapes.specs import size_rules
 from bridge.errors import BridgeError
 from bridge.graph.layouts import required_layouts
-from bridge.graph.nodes import GraphBuilder, all_nodes, drop_unused_operands, from_module, placeholders
+from bridge.graph.nodes import GraphBuilder, all_nodes, from_module, placeholders
 from bridge.graph.passes.counted_loops import with_counted_loops
 from bridge.graph.passes.functionalize import functionalize, has_mutation
 from bridge.graph.passes.inline_modes import without_modes
+from bridge.graph.passes.unused_captures import drop_unused_captures
 from bridge.ops.dialects import graph_rewrites
 
 
@@ -131,7 +132,7 @@ def adopt(
         elif not isinstance(result.arg, ConstantArgument):
             results.append(value)
     plain = with_counted_loops(without_modes(builder.finish(results), autocast))
-    for rewrite in (drop_unused_operands, *graph_rewrites()):
+    for rewrite in (drop_unused_captures, *graph_rewrites()):
         rewrite(plain)
     graph, written = functionalize(plain)
     return Captured(

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import as_overload, is_custom
-from bridge.dynamo.nodes import fake_of, higher_order_name, region_of
+from bridge.dynamo.nodes import fake_of, region_of
+from bridge.graph.regions import RegionCall, region_call
 from bridge.ops.definition import bind
 from bridge.ops.opaque import OpaqueType
 from bridge.ops.registry import declaration_of
@@ -38,19 +39,15 @@ class _Flow:
                 self.links += [(node, node.args)] if isinstance(node.args[1], int) else []
             elif node.target in _SAME_KIND:
                 self.links.append((node, node.args[0]))
-            elif higher_order_name(node) in ("cond", "while_loop"):
-                self._regions(node)
+            elif call := region_call(node):
+                self._regions(node, call)
 
-    def _regions(self, node: Any) -> None:
-        is_loop = higher_order_name(node) == "while_loop"
-        operands = [*(node.args[2] if is_loop else ()), *node.args[3]]
-        graphs = [region.graph for region in map(region_of, node.args) if region is not None]
+    def _regions(self, node: fx.Node, call: RegionCall) -> None:
+        graphs: list[Any] = [region.graph for region in filter(None, map(region_of, call.regions))]
         for graph in graphs:
-            self.links += zip(graph.find_nodes(op="placeholder"), operands, strict=True)
-        for graph in graphs[is_loop:]:
-            returned: Any = graph.output_node().args[0]
+            self.links += zip(graph.find_nodes(op="placeholder"), call.inputs, strict=True)
+        for returned in (call.carries, *(graph.output_node().args[0] for graph in graphs[call.op.tests :])):
             self.links += [((node, position), value) for position, value in enumerate(returned)]
-        self.links += [((node, position), value) for position, value in enumerate(node.args[2] if is_loop else ())]
 
 
 def opaque_nodes(graph: fx.Graph) -> dict[Any, OpaqueType]:

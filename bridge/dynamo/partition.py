@@ -11,8 +11,10 @@ from torch.fx.passes.split_module import split_module
 
 from bridge.adapters.torch import pytree
 from bridge.dynamo.nodes import fake_of, higher_order_name, region_of, warn_of_fallback
+from bridge.graph.regions import region_ops
 
-_COMPILED = ("cond", "while_loop", "scan", "map_impl", "associative_scan", "tag_activation_checkpoint")
+_COMPILED = ("scan", "map_impl", "associative_scan", "tag_activation_checkpoint")
+"""The higher-order ops that capture rewrites in other ops."""
 
 
 def _why_left(node: fx.Node) -> str | None:
@@ -20,7 +22,7 @@ def _why_left(node: fx.Node) -> str | None:
     if name == "autograd_function_apply":
         needs_grad = any(getattr(x, "requires_grad", False) for x in pytree.tree_leaves(fake_of(node)))
         return "a torch.autograd.Function, for the sake of its own backward" if needs_grad else None
-    if name not in (None, *_COMPILED):
+    if name not in (None, *_COMPILED) and node.target not in region_ops:
         return f"the higher-order op {name}"
     inner = (step for region in filter(None, map(region_of, node.all_input_nodes)) for step in region.graph.nodes)
     return next(filter(None, map(_why_left, inner)), None)

@@ -14,6 +14,7 @@ from bridge.backends.placement import capturing_on_host
 from bridge.capture.modes.recording import recording
 from bridge.dynamo.nodes import higher_order_name, line_of, region_of
 from bridge.errors import SourceLine
+from bridge.graph.regions import region_ops
 
 _CALL = compile("lambda function, args, kwargs: function(*args, **kwargs)", "", "eval").co_consts[0]
 
@@ -42,7 +43,7 @@ class _Replay(fx.Interpreter):
                 return replay(args[0], args[2:])[0]
         if str(node.target) == "prims.fma.default":  # Inductor's own op, which Dynamo writes for addcmul_.
             return _caller_at(line_of(node))(lambda a, b, c: a * b + c, args, kwargs)
-        if name in ("cond", "while_loop"):
+        if node.target in region_ops:
             args = tuple(_region(x) if region_of(given) else x for given, x in zip(node.args, args, strict=True))
         return _caller_at(line_of(node))(getattr(self, node.op), (node.target, args, kwargs), {})
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -177,18 +176,3 @@ def from_module(module: fx.GraphModule, children: Mapping[str, torch.nn.Module] 
     """One of PyTorch's graphs in this form. `children` has the modules that were traced, by their paths."""
     adopter = _Adopter(module, children or {})
     return adopter.finish(adopter.run(module.graph))
-
-
-def drop_unused_operands(graph: fx.Graph) -> None:
-    """Capture passes a region every tensor that it touches, even if only to ask for its shape."""
-    for node in graph.nodes:
-        if (inner := subgraph(node)) is not None:
-            drop_unused_operands(inner)
-        elif node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
-            operands: Any = node.args[3]
-            regions = list(filter(None, map(subgraph, node.args)))
-            slots = list(zip(*(placeholders(region)[::-1] for region in regions), strict=True))[: len(operands)][::-1]
-            is_used = [any(slot.users for slot in column) for column in slots]
-            node.update_arg(3, tuple(itertools.compress(operands, is_used)))
-            for slot in (slot for column, flag in zip(slots, is_used, strict=True) if not flag for slot in column):
-                slot.graph.erase_node(slot)

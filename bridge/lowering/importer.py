@@ -20,6 +20,7 @@ from bridge.graph.nodes import example, outputs, placeholders
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import WithoutMutation
 from bridge.graph.passes.outline import outline
+from bridge.graph.regions import region_ops
 from bridge.ir.context import located, location
 from bridge.lowering import signature
 from bridge.lowering.sizes import Sizes, known_number, require_known_shapes
@@ -91,6 +92,8 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
     target, fake = node.target, node.meta.get("val")
     if not isinstance(target, OpOverload | WithoutMutation) and (number := known_number(fake)) is not None:
         return number
+    if op := region_ops.get(target):
+        return op.lower(op.parse(args))
     if target not in rules:
         assert is_custom(target) or isinstance(target, WithoutMutation)
         return _custom_op(target, sizes.spec(fake), args, kwargs)  # type: ignore[arg-type]

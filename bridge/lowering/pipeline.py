@@ -12,7 +12,7 @@ from bridge.errors import BridgeError
 from bridge.ir.context import diagnostic_error, source_line
 from bridge.ir.passes import Observer, Pass, run_passes
 from bridge.ir.walk import walk
-from bridge.lowering import composites, control_flow, rules  # noqa: F401  Importing them fills the table.
+from bridge.lowering import composites, rules  # noqa: F401  Importing them fills the table.
 from bridge.lowering.callbacks import call_back, callback_sites
 from bridge.lowering.custom_ops import lower_custom_ops, lower_custom_ops_native
 from bridge.lowering.effects import thread_effects

@@ -10,13 +10,12 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch_mlir import ir
 
-from bridge.adapters.fx_importer import import_to_torch_dialect
+from bridge.adapters.fx_importer import REGION_TARGETS, import_to_torch_dialect
 from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import subgraph
 from bridge.ir.context import diagnostic_error
 
 _FIX = "use the stablehlo stage"
-_REGIONS = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 
 def _as_module(graph: fx.Graph, numbers: Iterator[int]) -> fx.GraphModule:
@@ -37,7 +36,7 @@ def _as_module(graph: fx.Graph, numbers: Iterator[int]) -> fx.GraphModule:
             meta["tensor_meta"] = TensorMetadata(meta["val"].shape, meta["val"].dtype, False, (), None, False, {})
         elif node.target is torch.ops.bridge.counting.default:
             new.target = torch.ops.aten.lt.Tensor
-        elif node.target not in _REGIONS and any(subgraph(given) is not None for given in node.all_input_nodes):
+        elif node.target not in REGION_TARGETS and any(map(subgraph, node.all_input_nodes)):
             raise BridgeError(f"the Torch dialect has no {node.target}", fix=_FIX).at(node.meta.get("line"))
     return fx.GraphModule(root, copy)
 

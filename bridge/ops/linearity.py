@@ -11,7 +11,13 @@ from bridge.ir.walk import blocks, operations
 from bridge.ops.opaque import OpaqueType, opaque_kind
 from bridge.ops.registry import definition_named
 
-_BRANCHES = ("scf.if", "func.func", "builtin.module")
+BRANCH_OPS: set[str] = set()
+"""The MLIR ops that run just one of their regions, once. The records of the region ops fill this."""
+
+
+def is_branch(op: ir.Operation) -> bool:
+    """Whether `op` runs just one of its regions, once, as `scf.if` does."""
+    return op.name in BRANCH_OPS
 
 
 def _linear_kind(value: ir.Value) -> OpaqueType | None:
@@ -41,7 +47,7 @@ def _check_block(block: ir.Block, earlier: list[dict[ir.Value, ir.Operation]]) -
                 if definition is None or definition.declaration.consumes:
                     consumed[value] = op
         for inner in [_check_block(inner, scopes) for inner in blocks(op)]:
-            if inner and op.name not in _BRANCHES:
+            if inner and not is_branch(op) and op.name not in ("func.func", "builtin.module"):
                 culprit = next(iter(inner.values()))
                 cause = f"on every trip, {_consumer(culprit)} consumes the same value from outside the loop"
                 raise BridgeError(cause, fix="make it part of the loop's carry").at(source_line(culprit.location))

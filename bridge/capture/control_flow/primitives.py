@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import fx
 
 from bridge.adapters.torch import is_tracing, pytree
 from bridge.capture.context import is_capturing
 from bridge.capture.control_flow.rehearsal import Region, Tensors, capture_cond, capture_while
 from bridge.errors import BridgeError
-from bridge.graph.nodes import Rewriter, outputs
 from bridge.ir.dtypes import describe
 from bridge.ops.effects import counting
 
@@ -155,15 +153,3 @@ def for_loop(count: int | torch.Tensor, body: Callable[[torch.Tensor, Carry], Ca
 
     results = _run_loop(lambda i, *_: counting(i, limit), trip, (torch.zeros((), dtype=torch.int64), *start))
     return _unflatten(results[1:], structure)
-
-
-def trip_count(test: fx.Graph) -> fx.Graph | None:
-    """If `test` belongs to a `for_loop`, a graph with the same inputs that gives the count."""
-    (last,) = outputs(test)
-    if getattr(last, "target", None) is not torch.ops.bridge.counting.default:
-        return None
-    rewriter = Rewriter()
-    (copied,) = rewriter.run(test)
-    count = copied.args[1]
-    rewriter.graph.erase_node(copied)
-    return rewriter.finish([count])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -16,9 +17,9 @@ from bridge.capture.dynamic_shapes.size_rules import AssumptionError
 from bridge.capture.failures import quietly
 from bridge.errors import summary
 from bridge.graph.nodes import SYMBOLIC, Rewriter, example, outputs, placeholders, subgraph
+from bridge.graph.regions import RegionCall, region_ops
 
 aten = torch.ops.aten
-higher_order = torch.ops.higher_order
 _NUMBERS = (bool, int, float)
 
 
@@ -106,33 +107,32 @@ class _Specializer(Rewriter):
         args, kwargs = fx.node.map_aggregate(
             given, lambda x: self.read(x) if isinstance(x, fx.Node) else self.substitute(x)
         )
-        if node.target is higher_order.cond:
-            if isinstance(args[0], _NUMBERS):
-                return self._inlined(given[0][1 if args[0] else 2].meta["attribute"], args[3])
-            args = (args[0], *self._regions(node.args[1:3], 0, args[3]))
-        elif node.target is higher_order.while_loop:
-            test, body, captured = self._regions(node.args[:2], len(args[2]), args[3])
-            args = (test, body, args[2], captured)
+        if op := region_ops.get(node.target):
+            call = op.parse(args)._replace(regions=op.parse(node.args).graphs)
+            is_decided = call.operands and not op.has_carries and all(isinstance(x, _NUMBERS) for x in call.operands)
+            if is_decided and call.operands != op.parse(node.args).operands:
+                return op.evaluate(call._replace(regions=[functools.partial(self._inlined, r) for r in call.regions]))
+            args = self._without_constants(call).args
         copied = self.copy(node, lambda _: None, val=fake)
         copied.args, copied.kwargs = args, kwargs
         if self.substitute.has_small_size and isinstance(node.target, OpOverload) and not is_custom(node.target):
             _confirm_shapes(copied)
         return copied
 
-    def _inlined(self, branch: fx.Graph, operands: Sequence[Any]) -> list[Any]:
+    def _inlined(self, branch: fx.Graph, *operands: Any) -> list[Any]:
         self.values.update(zip(placeholders(branch), operands, strict=True))
         self.run(branch)
         return list(fx.map_arg(outputs(branch), self.read))
 
-    def _regions(self, holders: Sequence[Any], carried: int, operands: Sequence[Any]) -> list[Any]:
-        """The regions and their operands, without those that have become constants."""
-        made = []
-        for holder in holders:
-            graph, inner = holder.meta["attribute"], _Specializer(self.substitute)
-            pairs = zip(placeholders(graph)[carried:], operands, strict=True)
+    def _without_constants(self, call: RegionCall) -> RegionCall:
+        """The call with its graphs specialized, and without the captures that have become constants."""
+        regions = []
+        for graph in call.regions:
+            inner = _Specializer(self.substitute)
+            pairs = zip(placeholders(graph)[len(call.carries) :], call.captures, strict=True)
             inner.values.update((node, value) for node, value in pairs if isinstance(value, _NUMBERS))
-            made.append(self.copy(holder, self.read, attribute=inner.finish(inner.run(graph))))
-        return [*made, tuple(value for value in operands if not isinstance(value, _NUMBERS))]
+            regions.append(self.add("get_attr", "region", attribute=inner.finish(inner.run(graph))))
+        return call._replace(regions=regions, captures=[x for x in call.captures if not isinstance(x, _NUMBERS)])
 
 
 def specialize(captured: Captured, sizes: Mapping[str, int]) -> Captured:

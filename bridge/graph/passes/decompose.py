@@ -16,6 +16,7 @@ from bridge.adapters.torch import OpOverload, decompositions, is_composite, is_c
 from bridge.errors import BridgeError, SourceLine, summary
 from bridge.graph.nodes import Rewriter, example, subgraph
 from bridge.graph.passes.functionalize import WithoutMutation, functionalize
+from bridge.graph.regions import region_ops
 from bridge.graph.tracing import Traced, signature_key, trace
 from bridge.ops.definition import bind
 
@@ -87,7 +88,7 @@ class _Decomposer(Rewriter):
             return self.copy(node, self.read, attribute=self._rewritten(inner, self.expanding))
         target = node.target
         is_kept = target in self.search.primitives or is_custom(target) or isinstance(target, WithoutMutation)
-        if node.op != "call_function" or is_kept:
+        if node.op != "call_function" or is_kept or target in region_ops:
             return super().rewrite(node)
         call = node.args, node.kwargs
         try:

@@ -19,8 +19,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree, schema, storage_key
 from bridge.errors import BridgeError
 from bridge.graph import running_statistics
-from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders, subgraph
+from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
 from bridge.graph.passes.expand_inplace import expand_inplace
+from bridge.graph.regions import RegionCall, region_call
 from bridge.graph.tracing import call_traced
 from bridge.ops.definition import bind, unbind, written_arguments
 
@@ -190,10 +191,8 @@ class _Functionalizer(Rewriter):
         return call_traced(self, update, parent, value, args[1:], kwargs)
 
     def rewrite(self, node: fx.Node) -> Any:
-        if node.target is torch.ops.higher_order.cond:
-            return self._branches(node)
-        if node.target is torch.ops.higher_order.while_loop:
-            return self._loop(node)
+        if region := region_call(node):
+            return self._region_op(node, region)
         if running_statistics.updates_statistics(node):
             return self._norm_in_training(node)
         if _mutates(node):
@@ -212,42 +211,30 @@ class _Functionalizer(Rewriter):
         if any(bases.count(self.bases.get(target, target)) > 1 for target in changed):
             raise BridgeError(culprit, fix="use a .clone() for one of them").at(self.origin.get("line"))
 
-    def _region_call(self, node: fx.Node, arguments: Any, regions: Sequence[fx.Graph], changed: Sequence[Any]) -> Any:
-        """Call `regions` in place of the node's own. The new values of `changed` follow the node's results."""
-        for holder, region in zip(filter(subgraph, arguments), regions, strict=True):
-            holder.meta["attribute"] = region
-        own = node.meta.get("val") or []
-        call = self.add("call_function", node.target, arguments, val=[*own, *example(list(changed))])
-        results = self.unpack(call)
-        for target, value in zip(changed, results[len(own) :], strict=True):
-            self._write(target, value)
-        return results[: len(own)]
+    def _region_op(self, node: fx.Node, call: RegionCall) -> Any:
+        """Each capture that a region changes becomes a further result of the op, and in a loop a further carry.
 
-    def _branches(self, node: fx.Node) -> Any:
-        """What either branch changes becomes a further result of both."""
-        operands: Any = node.args[3]
-        functional = [functionalize(branch) for branch in example(node.args[1:3])]
-        positions = sorted({position for _, changed in functional for position in changed})
-        self._require_apart([operands[k] for k in positions], operands, _SHARED_IN_REGION)
-        regions = [_returning(graph, changed, positions, range(len(operands))) for graph, changed in functional]
-        return self._region_call(node, fx.map_arg(node.args, self.read), regions, [operands[k] for k in positions])
-
-    def _loop(self, node: fx.Node) -> Any:
-        """What the body changes outside itself becomes a further carry. The carry itself is the loop's own copy."""
-        carry, captured = (list(part) for part in node.args[2:4])  # type: ignore[arg-type]
-        (test, changed_by_test), (body, changed) = map(functionalize, example(node.args[:2]))
-        if changed_by_test:
+        A change to a carry stays inside, since the carry is the loop's own copy.
+        """
+        inputs, carried, tests = call.inputs, len(call.carries), call.op.tests
+        functional = [functionalize(graph) for graph in call.graphs]
+        if any(changed for _, changed in functional[:tests]):
             cause = "a loop's test changes a tensor in place"
             raise BridgeError(cause, fix="make the change in the loop's body").at(node.meta["line"])
-        inputs: list[Any] = [*carry, *captured]
-        moved = [position for position in changed if position >= len(carry)]
-        self._require_apart([inputs[k] for k in moved], captured, _SHARED_IN_REGION)
-        order = [*range(len(carry)), *moved, *(k for k in range(len(carry), len(inputs)) if k not in moved)]
-        values = tuple(fx.map_arg([inputs[k] for k in order], self.read))
-        split = len(carry) + len(moved)
-        arguments = (*fx.map_arg(node.args[:2], self.read), values[:split], values[split:])
-        regions = [_returning(test, [], [], order), _returning(body, changed, moved, order)]
-        return self._region_call(node, arguments, regions, [inputs[k] for k in moved])
+        moved = sorted({position for _, changed in functional for position in changed if position >= carried})
+        targets = [inputs[position] for position in moved]
+        self._require_apart(targets, call.captures, _SHARED_IN_REGION)
+        order = [*range(carried), *moved, *(k for k in range(carried, len(inputs)) if k not in moved)]
+        split = carried + len(moved) if call.op.has_carries else 0
+        values = [inputs[position] for position in order]
+        call = call._replace(carries=values[:split], captures=values[split:]).map(self.read)
+        for position, (holder, (graph, changed)) in enumerate(zip(call.regions, functional, strict=True)):
+            holder.meta["attribute"] = _returning(graph, changed, [] if position < tests else moved, order)
+        own = node.meta.get("val") or []
+        results = call.add_to(self, [*own, *example(targets)])
+        for target, value in zip(targets, results[len(own) :], strict=True):
+            self._write(target, value)
+        return results[: len(own)]
 
     def _norm_in_training(self, node: fx.Node) -> Any:
         op: Any = node.target

@@ -32,7 +32,7 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     return torch.where(torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True), value.to(x.dtype), x)
 
 
-STAND_INS: dict[OpOverload, Callable[..., Any]] = {
+SURROGATES: dict[OpOverload, Callable[..., Any]] = {
     # Only the in-place twin has a formula.
     aten.copy.default: lambda old, new, *_: old.clone().copy_(new),
     aten.zero.default: lambda x: x.clone().zero_(),

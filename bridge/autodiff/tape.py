@@ -1,11 +1,12 @@
-"""Building one graph forward, and then its gradient, in the same scope."""
+"""Reverse mode for one graph: a tape builds the graph forward in a scope, and then its gradient in the same scope."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, pytree
 from bridge.autodiff import rules
-from bridge.autodiff.activity import Activity, analyze_activity, role_of
+from bridge.autodiff.activity import Activity, activity_of, analyze_activity, region_activities
 from bridge.autodiff.cotangents import Cotangent
+from bridge.autodiff.randomness import GET_STATE, SET_STATE, has_draws
 from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules
 from bridge.autodiff.scopes import Scope, traced
 from bridge.errors import BridgeError, SourceLine, summary
 from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.regions import RegionCall, region_call
 from bridge.lowering.sizes import known_number
 from bridge.ops.definition import bind
 from bridge.ops.registry import declaration_of
@@ -27,41 +30,99 @@ aten = torch.ops.aten
 Caveats = dict[str, SourceLine | None]
 
 
+def zero_cotangent(scope: Scope, saved: Any, activity: Activity) -> fx.Node:
+    """The cotangent zero for a value in its saved form."""
+    if activity.opaque:
+        return scope.call(gradient_of_opaque(activity.opaque).zero, saved)
+    fake = example(saved)
+    return scope.call(lambda shape, dtype: torch.zeros(shape, dtype=dtype), [*fake.shape], fake.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
-class RegionRule:
-    """`forward(sweep, node)` builds the op and returns its results with whatever `backward` needs.
+class Reversal:
+    """What `RegionOp.reverse` gets: one call of a region op, at the point of the backward pass that reverses it."""
 
-    `backward(sweep, node, kept, cotangents)` adds to the cotangents of the op's operands.
-    """
+    scope: Scope
+    """Where to build the gradients."""
+    call: RegionCall
+    """The call in nodes of `scope`. An opaque input is in its saved form."""
+    activities: list[Activity]
+    """That of each of `call.inputs`, as the regions see it."""
+    cotangents: list[Any]
+    """That of each result, or None. An active carry always has one."""
+    residuals: Any
+    """What `RegionOp.forward` kept."""
+    random_state: fx.Node | None
+    """The state before the call, if its regions may draw random numbers."""
+    caveats: Caveats
 
-    forward: Callable[..., tuple[list[Any], Any]]
-    backward: Callable[..., None]
+    def replay(self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any]) -> tuple[Tape, list[Any]]:
+        """Build a region forward in `scope`, from inputs in their saved form. Returns its tape and its results."""
+        restored = [
+            scope.call(gradient_of_opaque(activity.opaque).restore, value) if activity.opaque else value
+            for value, activity in zip(inputs, self.activities, strict=True)
+        ]
+        tape = Tape(scope, graph, restored, self.activities, self.caveats)
+        tape.saves.update((restored[k], inputs[k]) for k, activity in enumerate(self.activities) if activity.opaque)
+        return tape, tape.forward()
+
+    def pullback(self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        """Build in `scope` the gradient of each input of a region, from its results' cotangents; None if inactive.
+
+        Raises `BridgeError` if the region draws random numbers and they cannot be drawn again: that takes an op
+        without carries, and a `scope` that becomes a region.
+        """
+        if self.random_state is not None:
+            if self.call.op.has_carries or scope is self.scope:
+                cause = f"the gradient of {self.call.op.name} cannot repeat the random draws in its regions"
+                raise BridgeError(cause, fix="draw outside it, and use the result inside")
+            scope.call(SET_STATE, self.random_state)
+        tape, _ = self.replay(scope, graph, inputs)
+        return tape.with_zeros(tape.read(placeholders(graph)), self.activities, tape.backward(cotangents))
 
 
-region_rules: dict[Any, RegionRule] = {}
+def reverse_branches(reversal: Reversal) -> list[Any]:
+    """A `RegionOp.reverse` for an op without carries: the same op, with the gradient of each region in its place."""
+    call = reversal.call
+
+    def reverse(graph: fx.Graph, scope: Scope) -> list[Any]:
+        return list(filter(None, reversal.pullback(scope, graph, call.inputs, reversal.cotangents)))
+
+    branches = [functools.partial(reverse, graph) for graph in call.graphs]
+    return spread(reversal.activities, reversal.scope.region_op(call.op, call.operands, branches))
+
+
+def spread(activities: Sequence[Activity], cotangents: Sequence[Any]) -> list[Any]:
+    """From a cotangent for each active value, a list with None at the place of each inactive one."""
+    remaining = iter(cotangents)
+    return [next(remaining) if activity.is_active else None for activity in activities]
 
 
 def _shape(node: fx.Node) -> list[int]:
-    """A slice at a run-time place has a symbolic size of known value."""
+    """The shape in plain ints. A slice at a run-time place has a size that is symbolic, but of known value."""
     return [size if (known := known_number(size)) is None else known for size in example(node).shape]
 
 
-class Sweep:
-    """Methods take nodes of the given graph, and return nodes of `scope`."""
+class Tape:
+    """Differentiates `graph`, building into `scope`: first `forward`, then `backward` for each set of cotangents.
+
+    Unless they say otherwise, methods take nodes of `graph` and return nodes of `scope`.
+    """
 
     def __init__(
-        self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], roles: Sequence[Activity], caveats: Caveats
+        self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], activities: Sequence[Activity], caveats: Caveats
     ) -> None:
         self.scope, self.graph, self.caveats = scope, graph, caveats
-        self.roles = analyze_activity(graph, roles)
+        self.activities = analyze_activity(graph, activities)
         self.values: dict[fx.Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
         self.saves: dict[fx.Node, fx.Node] = {}
         """For each opaque node of the scope, its form as a plain tensor."""
-        self._kept: dict[fx.Node, Any] = {}
+        self._kept: dict[fx.Node, tuple[Any, fx.Node | None]] = {}
+        """For each active region op, its residuals and the random state before it."""
         self._cotangents: dict[fx.Node, Any] = {}
 
-    def role(self, value: Any) -> Activity:
-        return role_of(self.roles, value)
+    def activity(self, value: Any) -> Activity:
+        return activity_of(self.activities, value)
 
     def read(self, value: Any) -> Any:
         return fx.map_arg(value, self.values.__getitem__)
@@ -84,41 +145,52 @@ class Sweep:
                 parts = self.values.get(node.args[0]) if node.target is operator.getitem else None
                 if isinstance(parts, list):
                     self.values[node] = parts[node.args[1]]
-                elif node.target in region_rules and any(role.is_active for role in self.roles[node]):
-                    self.values[node], self._kept[node] = region_rules[node.target].forward(self, node)
                 else:
-                    copied = self.scope.copy(node, self.values.__getitem__)
-                    self.values[node] = self.scope.unpack(copied) if isinstance(example(node), list | tuple) else copied
+                    self.values[node] = self._record(node)
         return self.read(outputs(self.graph))
 
-    def plain(self, value: Any, role: Activity) -> Any:
+    def _record(self, node: fx.Node) -> Any:
+        if (call := region_call(node)) and any(activity.is_active for activity in self.activities[node]):
+            state = self.scope.call(GET_STATE) if has_draws(*call.graphs) else None
+            results, residuals = call.op.forward(self.scope, call.map(self.read)) if call.op.forward else (None, None)
+            self._kept[node] = residuals, state
+            if results is not None:
+                return results
+        copied = self.scope.copy(node, self.values.__getitem__)
+        return self.scope.unpack(copied) if isinstance(example(node), list | tuple) else copied
+
+    def plain(self, value: Any, activity: Activity) -> Any:
         """A node of the scope as a plain tensor or a number. An opaque one is saved as soon as it exists."""
-        if role.opaque is None:
+        if activity.opaque is None:
             return value
         if value not in self.saves:
             following = value.next
             while following.op == "placeholder":
                 following = following.next
             with self.scope.graph.inserting_before(following):
-                self.saves[value] = self.scope.call(gradient_of_opaque(role.opaque).save, value)
+                self.saves[value] = self.scope.call(gradient_of_opaque(activity.opaque).save, value)
         return self.saves[value]
 
-    def zero(self, value: Any, role: Activity) -> fx.Node:
-        if role.opaque is None:
-            return self.scope.call(
-                lambda shape, dtype: torch.zeros(shape, dtype=dtype), [*example(value).shape], example(value).dtype
-            )
-        return self.scope.call(gradient_of_opaque(role.opaque).zero, self.plain(value, role))
+    def zero(self, value: Any, activity: Activity) -> fx.Node:
+        """The cotangent zero for a node of the scope."""
+        return zero_cotangent(self.scope, self.plain(value, activity), activity)
+
+    def with_zeros(self, values: Sequence[Any], activities: Sequence[Activity], cotangents: Sequence[Any]) -> list[Any]:
+        """The cotangents of nodes of the scope, with zero for an active one that has none."""
+        return [
+            (given or self.zero(value, activity)) if activity.is_active else None
+            for value, activity, given in zip(values, activities, cotangents, strict=True)
+        ]
 
     def accumulate(self, value: Any, cotangent: fx.Node | None) -> None:
-        role = self.role(value)
-        if cotangent is None or not role.is_active:
+        activity = self.activity(value)
+        if cotangent is None or not activity.is_active:
             return
-        if role.opaque is None:
+        if activity.opaque is None:
             self._cotangents.setdefault(value, Cotangent()).pieces.append(((), cotangent))
         elif value in self._cotangents:
             self._cotangents[value] = self.scope.call(
-                gradient_of_opaque(role.opaque).add, self._cotangents[value], cotangent
+                gradient_of_opaque(activity.opaque).add, self._cotangents[value], cotangent
             )
         else:
             self._cotangents[value] = cotangent
@@ -140,7 +212,7 @@ class Sweep:
         return [self.take(node) for node in placeholders(self.graph)]
 
     def _touches_opaque(self, node: fx.Node) -> bool:
-        return any(role.opaque for source in (node, *node.all_input_nodes) for role in self.roles[source])
+        return any(activity.opaque for source in (node, *node.all_input_nodes) for activity in self.activities[source])
 
     def _order(self) -> list[fx.Node]:
         """Ops on opaque values come as late as they can, so that their gradients form unbroken runs."""
@@ -166,9 +238,9 @@ class Sweep:
             self._cotangents.setdefault(args[0], Cotangent()).pieces.extend(pieces)
         elif node.target is operator.getitem:
             self._add_to_part(args[0], args[1], self.take(node))
-        elif node.target in region_rules:
-            region_rules[node.target].backward(self, node, self._kept[node], self.take(node))
-        elif node.meta.get("is_unseen_write") or (self.role(node).opaque and node.target.namespace == "aten"):  # type: ignore[union-attr]
+        elif call := region_call(node):
+            self._reverse_region_op(node, call)
+        elif node.meta.get("is_unseen_write") or (self.activity(node).opaque and node.target.namespace == "aten"):  # type: ignore[union-attr]
             self.accumulate(args[0], self.take(node))
         elif not isinstance(node.target, OpOverload):
             cause = f"{getattr(node.target, '__name__', node.target)} has no gradient"
@@ -183,6 +255,19 @@ class Sweep:
                 raise BridgeError(
                     cause, fix="detach its inputs, or give it a gradient with register_autograd"
                 ) from error
+
+    def _reverse_region_op(self, node: fx.Node, call: RegionCall) -> None:
+        if call.op.reverse is None:
+            raise BridgeError(f"{call.op.name} has no gradient", fix="detach its inputs, or give its record a reverse")
+        cotangents, built = self.take(node), call.map(self.read)
+        activities, carried = region_activities(call, self.activities)[0], len(call.carries)
+        saved = [self.plain(*pair) for pair in zip(built.inputs, activities, strict=True)]
+        if call.op.has_carries:
+            cotangents = self.with_zeros(self.values[node], activities[:carried], cotangents)
+        built = built._replace(carries=saved[:carried], captures=saved[carried:])
+        reversal = Reversal(self.scope, built, activities, cotangents, *self._kept[node], self.caveats)
+        for source, gradient in zip(call.inputs, call.op.reverse(reversal), strict=True):
+            self.accumulate(source, gradient)
 
     def _add_to_part(self, source: fx.Node, position: int, cotangent: Any) -> None:
         parts = self._cotangents.setdefault(source, [None] * len(example(source)))
@@ -206,11 +291,11 @@ class Sweep:
         opaque = {name: arguments[name] for name in declaration_of(op).operands}
         models = dict(given)
         for name, source in opaque.items():
-            role = self.role(source)
+            activity = self.activity(source)
             so_far: Any = None
             if not declaration_of(op).consumes:
-                so_far = self.take(source) or self.zero(given[name], role)
-            saved = outputs(traced(gradient_of_opaque(role.opaque).save, given[name]).graph)[0]  # type: ignore[arg-type]
+                so_far = self.take(source) or self.zero(given[name], activity)
+            saved = outputs(traced(gradient_of_opaque(activity.opaque).save, given[name]).graph)[0]  # type: ignore[arg-type]
             models[name] = OpaqueOperand(saved, so_far)
         results = pytree.tree_leaves(self.values[node])
         formula = traced(rules.by_rule, op, cotangents, results, models)
@@ -219,14 +304,14 @@ class Sweep:
         read = {leaf for leaf, slot in zip(leaves, placeholders(formula.graph), strict=True) if slot.users}
         for name, source in opaque.items():
             if models[name].saved in read:
-                models[name] = models[name]._replace(saved=self.plain(given[name], self.role(source)))
+                models[name] = models[name]._replace(saved=self.plain(given[name], self.activity(source)))
         for name, gradient in formula.inline(self.scope, (op, cotangents, results, models), {}).items():
             self.accumulate(arguments[name], gradient)
 
     def _by_autograd(self, node: fx.Node, op: OpOverload) -> None:
         arguments = bind(op, node.args, node.kwargs)
         sources = pytree.tree_leaves(arguments)
-        wanted = [self.role(source).is_active for source in sources]
+        wanted = [self.activity(source).is_active for source in sources]
         call = (op, wanted, self._flat_cotangents(node), self.read(arguments))
         formula = traced(rules.by_autograd, *call)
         inputs = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, fx.Node)]
