@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import is_custom, pytree
+from bridge.autodiff.rules import with_gradient
 from bridge.graph.nodes import example, outputs, placeholders
 from bridge.graph.regions import RegionCall, region_call
 from bridge.ops.opaque import OpaqueType
@@ -71,26 +72,32 @@ def _activities_of_call(node: fx.Node, activities: Activities) -> list[Activity]
     if call := region_call(node):
         return region_activities(call, activities)[1]
     sources = [activity_of(activities, source) for source in node.all_input_nodes]
-    is_reached = any(source.is_active for source in sources)
-    is_active = is_reached and node.target is not aten.detach.default
+    is_active = node.target is not aten.detach.default and any(source.is_active for source in sources)
     if is_custom(node.target):
-        kinds = declaration_of(node.target).results
+        inherited = {source.opaque.name: source.opaque for source in reversed(sources) if source.opaque}
+        kinds = {k: inherited.get(kind.name, kind) for k, kind in declaration_of(node.target).results.items()}
+        if gradient := node.meta.get("opaque_gradient"):
+            kinds = {k: with_gradient(kind, gradient) for k, kind in kinds.items()}
     else:  # Only clones and aliases apply to opaque values.
         kinds = {0: sources[0].opaque} if sources and sources[0].opaque else {}
     fakes = pytree.tree_leaves(example(node))
-    if node.meta.get("autograd_function"):  # Its own backward may give a gradient where its ops give none.
-        return [Activity(is_reached) for _ in fakes]
     return [Activity(is_active and _is_differentiable(fake), kinds.get(k)) for k, fake in enumerate(fakes)]
 
 
 def analyze_activity(graph: fx.Graph, inputs: Sequence[Activity]) -> Activities:
     """For each node of a graph, the `Activity` of each of its flat results, given one for each input."""
     activities: Activities = {node: [activity] for node, activity in zip(placeholders(graph), inputs, strict=True)}
+    active_functions = set()
     for node in graph.nodes:
         if node.op == "get_attr":
             activities[node] = [Activity()]
         elif node.op == "call_function":
             found = _activities_of_call(node, activities)
+            if name := node.meta.get("autograd_function"):  # Its backward may give a gradient where its ops give none.
+                sources = (activity_of(activities, source) for source in node.all_input_nodes)
+                if not node.meta.get("no_grad") and any(source.is_active for source in sources):
+                    active_functions.add(name)
+                found = [activity._replace(is_active=name in active_functions) for activity in found]
             activities[node] = (
                 [Activity(False, activity.opaque) for activity in found] if node.meta.get("no_grad") else found
             )

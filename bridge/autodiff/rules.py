@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +69,13 @@ def gradient_of_opaque(opaque: OpaqueType) -> OpaqueGradient:
             f"a {opaque.noun} has no gradient", fix="register one with bridge.ext.register_opaque_gradient"
         )
     return opaque_gradients[opaque]
+
+
+@functools.cache
+def with_gradient(opaque: OpaqueType, gradient: OpaqueGradient) -> OpaqueType:
+    """A variant of an opaque type, which differs only in how its values are differentiated."""
+    opaque_gradients[variant := copy.copy(opaque)] = gradient
+    return variant
 
 
 def by_rule(op: OpOverload, cotangents: Sequence[Any], results: Sequence[Any], arguments: Mapping[str, Any]) -> Any:

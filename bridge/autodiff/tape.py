@@ -232,6 +232,8 @@ class Tape:
         if name := node.meta.get("autograd_function"):
             cause = f"torch.export drops the backward method of {name}, so its gradient would be wrong"
             raise BridgeError(cause, fix="write it as a torch.library.custom_op with register_autograd")
+        if message := node.meta.get("caveat"):
+            self.caveats.setdefault(message, node.meta.get("line"))
         if node.target is aten.select.int and isinstance(args[2], int):
             shape = _shape(args[0])
             pieces = self._cotangents.pop(node).selected_from(args[1] % len(shape), args[2] % shape[args[1]])

@@ -3,6 +3,10 @@
 They need no module: a `get_attr` node holds its tensor or its graph in `meta["attribute"]`. A node's fake value is
 `meta["val"]`, the user's line is `meta["line"]`, the calls of modules around it are `meta["modules"]`, and the
 output is a flat list.
+
+A dialect may add three keys, which the passes keep. `meta["attributes"]` on a region op names attributes for its MLIR
+op. `meta["caveat"]` is a warning for whoever asks for a gradient through the node. `meta["opaque_gradient"]` on an op
+that makes an opaque value replaces its type's `OpaqueGradient`, for that value and all that descend from it.
 """
 
 from __future__ import annotations
@@ -24,7 +28,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _AUTOGRAD_FUNCTION = re.compile(r", in (\w+)\.apply\n")
 _INHERITED_META = ("line", "no_grad", "modules", "autograd_function")
-_KEPT_META = ("val", "attribute", "is_unseen_write", *_INHERITED_META)
+_KEPT_META = ("val", "attribute", "is_unseen_write", "attributes", "caveat", "opaque_gradient", *_INHERITED_META)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,7 @@ from bridge.graph.passes.functionalize import WithoutMutation
 from bridge.graph.passes.outline import outline
 from bridge.graph.regions import region_ops
 from bridge.ir.context import located, location
+from bridge.ir.walk import operations
 from bridge.lowering import signature
 from bridge.lowering.sizes import Sizes, known_number, require_known_shapes
 from bridge.lowering.table import rules
@@ -93,7 +94,11 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
     if not isinstance(target, OpOverload | WithoutMutation) and (number := known_number(fake)) is not None:
         return number
     if op := region_ops.get(target):
-        return op.lower(op.parse(args))
+        results = op.lower(op.parse(args))
+        for name, value in (node.meta.get("attributes") or {}).items():
+            built = [made for made in operations(ir.InsertionPoint.current.block) if made.name in op.ir_ops]
+            built[-1].attributes[name] = hlo.attribute(value)
+        return results
     if target not in rules:
         assert is_custom(target) or isinstance(target, WithoutMutation)
         return _custom_op(target, sizes.spec(fake), args, kwargs)  # type: ignore[arg-type]

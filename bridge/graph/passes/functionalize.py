@@ -231,7 +231,7 @@ class _Functionalizer(Rewriter):
         for position, (holder, (graph, changed)) in enumerate(zip(call.regions, functional, strict=True)):
             holder.meta["attribute"] = _returning(graph, changed, [] if position < tests else moved, order)
         own = node.meta.get("val") or []
-        results = call.add_to(self, [*own, *example(targets)])
+        results = call.add_to(self, [*own, *example(targets)], attributes=node.meta.get("attributes"))
         for target, value in zip(targets, results[len(own) :], strict=True):
             self._write(target, value)
         return results[: len(own)]
