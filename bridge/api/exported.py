@@ -23,7 +23,6 @@ from bridge.capture.dynamic_shapes.specialize import specialize
 from bridge.errors import BridgeError, CallbackWarning, warn
 from bridge.graph.passes.decompose import decompose
 from bridge.ir.context import mlir_context
-from bridge.ir.text import print_module
 from bridge.lowering import signature
 from bridge.lowering.callbacks import called_back
 from bridge.lowering.stages import Stages
@@ -115,17 +114,9 @@ class Exported:
         if weights != "file" or not self.weights or stage not in MODULE_STAGES:
             text = self.mlir(stage, locations=locations, elide=elide, inline_weights=weights == "inline")
             return write_atomically(path, text)
-        beside = Path(path).with_suffix(".safetensors")
-        if beside == Path(path) or (Path(path).exists() and not Path(path).is_file()):
-            raise BridgeError(
-                f"the weights cannot go beside {path}", fix="name a .mlir file, or put the weights inline"
-            )
         with mlir_context():
-            module = self._stages.module(stage).clone(ip=False).operation
-            module.attributes[weight_files.FILE] = ir.StringAttr.get(beside.name)
-            text = print_module(module, locations=locations, elide=elide)
-        weight_files.write_weights(beside, self.weights)
-        return write_atomically(path, text)
+            module = self._stages.module(stage)
+            return weight_files.write_with_weights(Path(path), module, self.weights, locations=locations, elide=elide)
 
     def __str__(self) -> str:
         return self.mlir()

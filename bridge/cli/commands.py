@@ -16,7 +16,7 @@ import torch
 from bridge.adapters.torch import pytree
 from bridge.api import sources
 from bridge.api.exported import Exported
-from bridge.api.options import dumping_into, is_native
+from bridge.api.options import dumping_into
 from bridge.api.saved import read_saved
 from bridge.cli.inputs import dynamic_dims, named_sizes, read_input
 from bridge.cli.ops import describe_op, primitive_set
@@ -31,6 +31,7 @@ from bridge.ops.drawings import drawers
 from bridge.ops.parsing import parse_module
 from bridge.saving.archive import is_saved_program
 from bridge.support.files import write_atomically
+from bridge.targets import resolve_target
 
 _TYPE = re.compile(r"\s*\w+\[.*\]\s*")
 _SAVED = ".hlob"
@@ -146,7 +147,7 @@ def _formatted(result: Any) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    is_native(arguments.target)
+    resolve_target(arguments.target)
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed % 2**64)
     program, inputs = _load(arguments, filled=True)
