@@ -13,6 +13,7 @@ from bridge.saving.programs import read_program
 
 
 def read_saved(path: str | os.PathLike[str], **options: Any) -> Exported:
+    """Read and verify a saved program, without compiling it."""
     # The file holds the program as it was after the optimizations that its author chose.
     chosen = Options.of({"optimize": False} | options)
     with mlir_context():
@@ -23,5 +24,11 @@ def read_saved(path: str | os.PathLike[str], **options: Any) -> Exported:
 
 
 def load(path: str | os.PathLike[str], *, target: Any = "cpu", **options: Any) -> Program:
-    """The program that `Exported.save` wrote, verified, compiled and ready to call."""
+    """Read the program that `Exported.save` wrote to `path`, and compile it for `target`.
+
+    `options` are those of `export`. The result's `.exported` has the stages and the weights.
+
+    Raises `BridgeError` for a file that is damaged, is too large, comes from a later release, or needs a dialect or an
+    op that is not installed.
+    """
     return read_saved(path, **options).compile(target)

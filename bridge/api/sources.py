@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,17 @@ from bridge.capture.guards.environment import Environment
 from bridge.errors import BridgeError, warn
 from bridge.graph.passes.outline import unmatched
 from bridge.ir.context import mlir_context
+from bridge.ir.passes import Pass
 from bridge.lowering import signature
 from bridge.lowering.sizes import require_known_shapes
+from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.ops.parsing import parse_module
 from bridge.runtime.executable import parameters_of
 from bridge.saving.verification import verify_program
 
 
 def export_checked(captured: Captured, options: Options, target: str | None = None) -> Exported:
-    """`Exported.of`, with the complaints that should come at once."""
+    """Build an `Exported`, after checking `keep_whole` and the dynamic shapes."""
     if missing := unmatched(captured.graph, options.keep_whole):
         names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
         message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
@@ -42,9 +45,27 @@ def export(
     f: Callable[..., Any] | torch.export.ExportedProgram,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
+    *,
+    passes: Sequence[Pass | str] = (),
+    optimize: bool = True,
+    allow_custom_calls: bool = False,
+    dump_dir: str | os.PathLike[str] | None = None,
+    dynamic_shapes: Any = None,
+    keep_whole: Sequence[Any] = (),
+    gradient: str = DEFAULT_GRADIENT,
+    **unknown: Any,
 ) -> Exported:
-    """Capture a function, a module or an `ExportedProgram` and lower it, without running it."""
+    """Capture a function, a module or an `ExportedProgram` as IR, without running it.
+
+    `args` and `kwargs` are an example call. Its tensors give the shapes and dtypes of the inputs, and its other values
+    become constants. An `ExportedProgram` needs none. The other arguments are the options of `compile`.
+
+    Raises `BridgeError` for an unknown option, and for a program that cannot be captured or has an op with no rule.
+    """
+    options = dict(
+        passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, dump_dir=dump_dir, **unknown
+    )
+    options |= {"dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
     chosen = Options.of(options)
     if not isinstance(args, tuple | list):
         raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
@@ -64,14 +85,19 @@ def export(
 
 
 def require_callable(f: object) -> None:
+    """Raise unless `f` is a function or a module's instance."""
     if not callable(f) or isinstance(f, type):
         raise BridgeError(f"{f!r} is not a program", fix="pass a function, an nn.Module instance or an ExportedProgram")
 
 
 def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
-    """A program from the text of its `hybrid`, `optimized` or `stablehlo` stage.
+    """Read a program from the text of its `hybrid`, `optimized` or `stablehlo` stage.
 
-    Weights come from the file that the text names, in the folder of `file`. If it names none, they are arguments.
+    `file` names the text in messages. Weights come from the file that the text names, in the folder of `file`; if it
+    names none, they are arguments. `options` are those of `export`.
+
+    Raises `BridgeError` for IR that is invalid or cannot be run safely, such as a custom call or a recursive function,
+    and for a weights file that is missing, damaged or from another export.
     """
     with mlir_context():
         module = parse_module(text, file)
