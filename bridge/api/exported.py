@@ -95,7 +95,10 @@ class Exported:
             return Exported(module, Convention.positional([], self.convention.results), self._options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program and its weights to one file, for `bridge.load`."""
+        """Write the program and its weights to one file, for `bridge.load`.
+
+        Raises `BridgeError`, and leaves an existing file as it was, if the program or the file cannot be written.
+        """
         with mlir_context():
             write_program(os.fsdecode(path), Saved(self._stages.module("optimized"), self.convention, self.weights))
 
@@ -108,7 +111,11 @@ class Exported:
         locations: bool = False,
         elide: int | None = None,
     ) -> None:
-        """Write a stage's text. Weights go into a safetensors `file` beside it, go `inline`, or stay `arguments`."""
+        """Write a stage's text. Weights go into a safetensors `file` beside it, go `inline`, or stay `arguments`.
+
+        The text and that file are stamped with one id, which `bridge.parse` checks. `locations` and `elide` are as for
+        `mlir`. Raises `BridgeError` as that does, or if a file cannot be written.
+        """
         if weights not in WEIGHT_PLACES:
             raise BridgeError(f"weights cannot go to {weights!r}", fix=f"use one of {', '.join(WEIGHT_PLACES)}")
         if weights != "file" or not self.weights or stage not in MODULE_STAGES:

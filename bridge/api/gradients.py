@@ -17,7 +17,7 @@ from bridge.errors import BridgeError, GradientWarning, warn
 from bridge.graph.nodes import example, outputs
 from bridge.ir.context import mlir_context
 from bridge.ops.dialects import gradient_rewrites
-from bridge.runtime.executable import refuse_aliases
+from bridge.runtime.executable import refuse_aliases, write_back
 from bridge.support.timing import stage
 
 _WRONG_DRAWS = "a called-back kernel inside a branch or a loop draws random numbers, so its gradient would be wrong"
@@ -197,8 +197,8 @@ class Gradients:
         if not self._written:
             return _CompiledCall.apply(compiled, *tensors)
         refuse_aliases(compiled.forward.parameters, tensors, self._written)
-        results = _CompiledCall.apply(compiled, *tensors)
-        for position, value in zip(self._written, results[-len(self._written) :], strict=True):
-            with torch.set_grad_enabled(not (tensors[position].is_leaf and tensors[position].requires_grad)):
-                tensors[position].copy_(value)
-        return results[: -len(self._written)]
+        results = list(_CompiledCall.apply(compiled, *tensors))
+        targets = [tensors[position] for position in self._written]
+        # Autograd refuses to record a change of a leaf that requires a gradient. Its detached view shares its version.
+        write_back([x.detach() if x.is_leaf and x.requires_grad else x for x in targets], results)
+        return results

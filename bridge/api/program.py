@@ -44,15 +44,18 @@ class Program(Generic[ExportedT]):
         """Call with a tensor for each argument of `main`, weights included."""
         refuse_transforms()
         is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-        if is_training:
-            tensors = together(tensors, self.executable.written)
-        return self.exported.convention.results.fill((self._gradients if is_training else self.executable)(tensors))
+        results = (
+            self._gradients(together(tensors, self.executable.written)) if is_training else self.executable(tensors)
+        )
+        return self.exported.convention.returned(tensors, results)
 
     def runner(self, tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
         """A quicker `run` that checks nothing, for a caller that guards the tensors itself.
 
         They must be plain, and differ only in their values from `tensors`, which `run` has taken.
         """
+        if self.exported.convention.views is not None:
+            return self.run
         fill, run_guarded = self.exported.convention.results.filler(), self.executable.run_guarded
         wants_gradient = any(tensor.requires_grad for tensor in tensors)
 

@@ -108,6 +108,7 @@ def capturing_on_host(weights: Iterable[torch.Tensor], inputs: Any = ()) -> Iter
     weights = [weight for weight in weights if _is_elsewhere(weight)]
     names = {x.device.type for x in (*weights, *pytree.tree_leaves(inputs)) if _is_elsewhere(x)}
     names |= {registration.device.type} if registration.device else set()
+    names |= {"cuda"} if torch.cuda.is_initialized() else set()
     if not names:
         yield
         return

@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 from bridge.adapters.jax import stablehlo_version
 from bridge.adapters.mlir import stablehlo
-from bridge.adapters.torch import is_plain, likeness, storage_key
+from bridge.adapters.torch import is_plain, likeness
 from bridge.capture.adopt import Captured, require_dense_cpu
 from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, SourceLine
@@ -25,6 +25,7 @@ from bridge.lowering import signature
 from bridge.lowering.sizes import known_number
 from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
+from bridge.runtime.aliasing import SharedMemoryError, overlapping
 from bridge.runtime.callbacks import RAISED, take_exception
 from bridge.support.timing import stage
 
@@ -98,11 +99,10 @@ def portable_artifact(module: ir.Operation) -> bytes:
 
 
 def refuse_aliases(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], written: Sequence[int]) -> None:
-    storages = [storage_key(tensor) for tensor in tensors]
-    for position in written:
-        if storages.count(storages[position]) > 1:
-            cause = f"the program changes {parameters[position].name}, which shares memory with another input"
-            raise BridgeError(cause, fix="pass a .clone() for one of them")
+    """Raise `SharedMemoryError` if a tensor at a position in `written` overlaps another."""
+    if (position := overlapping(tensors, written)) is not None:
+        cause = f"the program changes {parameters[position].name}, which shares memory with another input"
+        raise SharedMemoryError(cause, fix="pass a .clone() for one of them")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,11 +191,16 @@ class Executable(abc.ABC):
             self.signature.require_success(*results.pop().tolist())
         if self.written:
             with torch.no_grad():
-                for position in reversed(self.written):
-                    tensors[position].copy_(results.pop())
+                write_back([tensors[position] for position in self.written], results)
         for position in self.signature.numbers:
             results[position] = results[position].item()
         return results
+
+
+def write_back(targets: Sequence[torch.Tensor], results: list[torch.Tensor]) -> None:
+    """Move the last of `results` into `targets`, all or none: Python acts on Ctrl-C only between bytecodes."""
+    list(map(torch.Tensor.copy_, targets, results[-len(targets) :]))
+    del results[-len(targets) :]
 
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
