@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from bridge.api import sources
 from bridge.api.exported import Exported
 from bridge.api.options import dumping_into
 from bridge.api.saved import read_saved
-from bridge.cli.inputs import dynamic_dims, named_sizes, read_input
+from bridge.api.weights import weights_files
+from bridge.cli.inputs import dynamic_dims, is_type, named_sizes, read_input
 from bridge.cli.ops import describe_op, primitive_set
 from bridge.cli.programs import find_program, import_code, read_archive, read_text
 from bridge.errors import BridgeError
@@ -33,7 +35,6 @@ from bridge.saving.archive import is_saved_program
 from bridge.support.files import write_atomically
 from bridge.targets import resolve_target
 
-_TYPE = re.compile(r"\s*\w+\[.*\]\s*")
 _SAVED = ".hlob"
 _COMMA_OUTSIDE_OPTIONS = re.compile(r",(?![^{(]*[})])")
 
@@ -90,6 +91,18 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, lis
     return program, inputs
 
 
+def _protect_inputs(output: str | None, inputs: Iterable[str], *, in_place: bool = False) -> None:
+    """Refuse to write over `inputs` (unless `in_place`), the weights beside them, or an imported Python file."""
+    if output is None or not os.path.isfile(output):
+        return
+    named = [Path(text) for text in inputs if os.path.isfile(text)]
+    imported = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    weights = [beside for path in named for beside in weights_files(path)]
+    for path in filter(None, [*([] if in_place else named), *weights, *imported]):
+        if os.path.isfile(path) and os.path.samefile(path, output):
+            raise BridgeError(f"the output would replace {path}, which this command reads", fix="give -o another name")
+
+
 def _write(text: str, path: str | None) -> None:
     if path in (None, "-"):
         sys.stdout.write(text)
@@ -98,13 +111,15 @@ def _write(text: str, path: str | None) -> None:
 
 
 def _bound(program: Exported, texts: list[str], inputs: list[torch.Tensor]) -> Exported:
-    if types := [text for text in texts if _TYPE.fullmatch(text)]:
+    if types := [text for text in texts if is_type(text)]:
         raise BridgeError(f"--bind needs values, but {types[0]} is a type", fix="give a value or a .npy file")
     return program.bind_tensors(inputs)
 
 
 def export(arguments: argparse.Namespace) -> None:
+    """Print or write one stage of a program, or save it."""
     program, inputs = _load(arguments, filled=arguments.bind)
+    _protect_inputs(arguments.output, [arguments.program, *arguments.inputs])
     program = program.differentiate().backward if arguments.backward else program
     if arguments.bind:
         program = _bound(program, arguments.inputs, inputs)
@@ -126,7 +141,9 @@ def export(arguments: argparse.Namespace) -> None:
 
 
 def draw(arguments: argparse.Namespace) -> None:
+    """Print or write a program's drawing, by the first of its dialects that has a drawer."""
     program, _ = _load(arguments, filled=False)
+    _protect_inputs(arguments.output, [arguments.program, *arguments.inputs])
     text = program.mlir(elide=0)
     drawer = next((drawer for dialect, drawer in drawers.items() if f'"{dialect}.' in text), None)
     if drawer is None:
@@ -147,6 +164,7 @@ def _formatted(result: Any) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Compile a program, call it once and print its results."""
     resolve_target(arguments.target)
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed % 2**64)
@@ -161,7 +179,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def opt(arguments: argparse.Namespace) -> None:
+    """Run passes on a module, and print or write it."""
     passes = _prepare(arguments)
+    # Passes may rewrite a module in place, unless that would lose its constants.
+    _protect_inputs(arguments.output, [arguments.file], in_place=arguments.elide is None)
     with mlir_context():
         module = parse_module(read_text(arguments.file), arguments.file)
         run_passes(module, passes, dumping_into(Path(arguments.dump_dir)) if arguments.dump_dir else None)
@@ -169,6 +190,7 @@ def opt(arguments: argparse.Namespace) -> None:
 
 
 def ops(arguments: argparse.Namespace) -> None:
+    """Print the primitive set, or how one op is handled."""
     for source in arguments.imports:
         import_code(source)
     import_installed()

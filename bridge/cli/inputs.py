@@ -46,9 +46,14 @@ def _dtype(name: str) -> torch.dtype:
     return found
 
 
+def _cleaned(text: str) -> str:
+    """Without what comes along unseen: spaces, the byte order mark of a pasted file, and cmd.exe's single quotes."""
+    return text.removeprefix("\N{BYTE ORDER MARK}").strip().strip("'")
+
+
 def _split_type(text: str) -> tuple[str, list[re.Match[str]]] | None:
     """The dtype's name and the sizes, if `text` is a type."""
-    text = text.strip().strip("'")  # cmd.exe passes single quotes on.
+    text = _cleaned(text)
     text = text[7:-1] if text.startswith("tensor<") and text.endswith(">") else text
     if found := _BRACKETED.fullmatch(text):
         name, parts = found[1], _BETWEEN_SIZES.split(found[2].strip().removesuffix(",")) if found[2].strip() else []
@@ -63,6 +68,11 @@ def _split_type(text: str) -> tuple[str, list[re.Match[str]]] | None:
     if len(sizes) != len(parts):
         raise BridgeError(f"the sizes in {text} are not whole numbers or names", fix="write them as in f32[batch,8]")
     return name, sizes
+
+
+def is_type(text: str) -> bool:
+    """Whether an input is a type in any spelling, and so has no value."""
+    return not _cleaned(text).lower().endswith(".npy") and _split_type(text) is not None
 
 
 def dynamic_dims(text: str) -> dict[int, Any]:
@@ -99,7 +109,9 @@ def _from_file(path: str) -> torch.Tensor:
         ) from None
 
 
-class _Words(ast.NodeTransformer):
+class _NamedConstants(ast.NodeTransformer):
+    """Replaces names such as `true` and `Inf` by their values."""
+
     def visit_Name(self, node: ast.Name) -> Any:
         return ast.Constant(_WORDS[node.id.lower()]) if node.id.lower() in _WORDS else node
 
@@ -108,10 +120,10 @@ def _literal(text: str, expected: torch.dtype | None) -> torch.Tensor:
     written, _, suffix = text.partition(":")
     dtype = _dtype(suffix) if suffix else expected
     try:
-        tree = ast.parse(written.strip().replace("\N{MINUS SIGN}", "-"), mode="eval")
+        tree = ast.parse(written.strip().replace("\N{MINUS SIGN}", "-").replace("∞", "inf"), mode="eval")
         if isinstance(tree.body, ast.Tuple):
             raise BridgeError(f"{text!r} is ambiguous", fix="write a decimal point as in 0.3, or a list as in [0,3]")
-        value = ast.literal_eval(_Words().visit(tree))
+        value = ast.literal_eval(_NamedConstants().visit(tree))
         tensor = torch.tensor(value, dtype=dtype)
     except BridgeError:
         raise
@@ -128,6 +140,7 @@ def read_input(
     text: str, expected: torch.dtype | None = None, *, filled: bool = True, named: Mapping[str, int] | None = None
 ) -> torch.Tensor:
     """The tensor that `text` means. A value takes the `expected` dtype, and a type is `filled` at random."""
+    text = _cleaned(text)
     if text.lower().endswith(".npy"):
         return _from_file(text)
     if kind := _split_type(text):

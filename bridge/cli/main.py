@@ -22,8 +22,8 @@ _INPUTS = "for each argument: a type (f32[4,8], f32[batch,8]), a value (0.3, 0.3
 
 def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
-    # Without this, argparse takes -1e-3 or -2:i32 for an option.
-    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+    # Without this, argparse takes -1e-3, -Inf or -2:i32 for an option.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan|∞)", re.IGNORECASE)
     parser.add_argument(
         "--import",
         dest="imports",
@@ -61,6 +61,7 @@ def _add_printing(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of all commands."""
     parser = argparse.ArgumentParser(prog="hlo-bridge", description="Compile PyTorch programs through MLIR.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
@@ -105,6 +106,7 @@ def _show_warning(message: Warning | str, category: type[Warning], filename: str
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
     arguments = build_parser().parse_args(argv)
     with warnings.catch_warnings():
         if not arguments.debug:
@@ -127,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_as_process() -> int:
-    """The entry point. Python's own handler for Ctrl-C would wait for XLA to return."""
+    """The entry point: `main`, with Ctrl-C ending the process at once, even while XLA compiles."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     hide_frames(os.path.abspath(sys.argv[0]))  # The script that pip wrote is not the user's code.
     return main()

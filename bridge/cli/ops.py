@@ -70,4 +70,5 @@ def handling(op: OpOverload) -> str:
 
 
 def describe_op(text: str) -> str:
+    """The schema and the handling of each overload that `text` names."""
     return "\n".join(f"{schema(op)}\n    {handling(op)}" for op in _overloads(text))

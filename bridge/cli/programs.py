@@ -27,6 +27,7 @@ _FORMS = "name a program as file.py:name, package.module:name, file.pt2, file.ml
 
 
 def read_text(path: str) -> str:
+    """The text of a file of IR, or of standard input for `-`."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # What PowerShell's `>` writes.
@@ -37,7 +38,7 @@ def read_text(path: str) -> str:
         raise BridgeError(f"{path} is not UTF-8 text", fix="give the text that `hlo-bridge export` prints") from None
     if not text.strip():
         raise BridgeError(f"{path} is empty", fix="give the text that `hlo-bridge export` prints")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ def _collecting_logs() -> Iterator[list[str]]:
 
 
 def _is_intact(file: BinaryIO) -> bool:
-    """PyTorch writes a checksum for each member, unless told not to, but would load a damaged weight."""
+    """Whether an archive's checksums match, if it has any. PyTorch would load a damaged weight."""
     try:
         with zipfile.ZipFile(file) as archive:
             return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
@@ -67,6 +68,7 @@ def _is_intact(file: BinaryIO) -> bool:
 
 
 def read_archive(path: str) -> torch.export.ExportedProgram:
+    """The program in a `.pt2` archive."""
     fix = "write it with torch.export.save"
     try:
         with open(path, "rb") as file:

@@ -28,6 +28,7 @@ def _show_stage(clock: Clock, terminal: TextIO, done: threading.Event) -> None:
 
 @contextlib.contextmanager
 def reporting(*, timings: bool) -> Iterator[None]:
+    """Show the running stage on a terminal. With `timings`, print the time of each stage at the end."""
     done = threading.Event()
     with timing() as clock:
         watcher = threading.Thread(target=_show_stage, args=(clock, sys.stderr, done), daemon=True)

@@ -36,7 +36,14 @@ def _check_nesting(text: str, file: str) -> None:
 
 
 def parse_module(text: str, file: str = "<text>") -> ir.Operation:
-    """Parse and verify a module. Its custom ops must be registered with `torch.library` or installed as dialects."""
+    """Parse and verify a module, or functions that stand alone. Call it inside `mlir_context`.
+
+    Its custom ops must be registered with `torch.library` or installed as dialects. `file` names the text in messages.
+    Raises `BridgeError`, with the line, for text that is not valid IR.
+    """
+    if not isinstance(text, str):
+        raise BridgeError(f"IR is text, not a {type(text).__name__}", fix="read a file with Path(file).read_text()")
+    text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
     _check_nesting(text, file)
     op_names = set(_GENERIC_OP.findall(text)) - {""}
     type_names = set(_DIALECT_TYPE.findall(text))

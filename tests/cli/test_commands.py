@@ -1,3 +1,5 @@
+import math
+import sys
 import zipfile
 from pathlib import Path
 
@@ -6,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
+import bridge
 from bridge import BridgeError
 from bridge.cli.inputs import dynamic_dims, read_input
-from bridge.cli.main import main
+from bridge.cli.main import build_parser, main
 from tests.helpers import filecheck, run_python
 
 SOURCE = """
@@ -206,3 +209,47 @@ def test_an_archive_with_a_damaged_weight_is_refused(tmp_path, capsys):
     path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
     assert main(["run", str(path)]) == 1
     assert "checksums do not match" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export model.py:layer --input f32[2] -o model.py",
+        "export model:layer --input f32[2] -o ./model.py",
+        "export model.py:layer --input f32[2] -o link",
+        "export model.py:layer --input x.npy -o x.npy",
+        "export model.py:layer --input f32[2] --import extra_ops.py -o extra_ops.py",
+        "export in.mlir --stage stablehlo -o in.mlir",
+        "export in.mlir --weights inline -o in.safetensors",
+        "draw in.mlir -o in.mlir",
+        "opt in.mlir --elide -o in.mlir",
+        "opt in.mlir -o in.safetensors",
+    ],
+)
+def test_the_output_never_replaces_an_input(cli, line, monkeypatch):
+    monkeypatch.delitem(sys.modules, "model", raising=False)
+    bridge.export(nn.Linear(2, 1), (torch.ones(2),)).write_mlir("in.mlir")
+    np.save("x.npy", np.ones(2, "float32"))
+    Path("extra_ops.py").write_text("# Ops.")
+    Path("link").symlink_to("model.py")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    assert "which this command reads" in cli(line, fails=True)
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+def test_opt_may_rewrite_its_module_in_place(cli):
+    cli("export model.py:layer --input f32[2] -o in.mlir")
+    cli("opt in.mlir --passes cse -o in.mlir")
+    assert cli("run in.mlir --input [1,1]") == "f32[1] [5.5]\n"
+
+
+@pytest.mark.parametrize("text", ["f32[3]", "tensor<3xf32>", "3xf32", "torch.float32[3]", "F32(3)", "'f32[3]'", "f32"])
+def test_bind_takes_no_type_in_any_spelling(cli, text):
+    assert "needs values" in cli(f"export torch:sin --input {text} --bind", fails=True)
+
+
+def test_values_that_look_like_options():
+    texts = ["-Inf", "-INF:f64", "-Infinity", "-∞", "-NaN", "-nan", "-.5", "-1E3", "\ufeff-2", "'-2'"]
+    arguments = build_parser().parse_args(["run", "p.py:f", "--input", *texts, "--seed", "-1"])
+    want = [-math.inf] * 4 + [math.nan] * 2 + [-0.5, -1000, -2, -2]
+    assert [read_input(text).item() for text in arguments.inputs] == pytest.approx(want, nan_ok=True, rel=0)
