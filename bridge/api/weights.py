@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors
-import safetensors.torch
 import torch
 from torch_mlir import ir
 
@@ -17,10 +19,13 @@ from bridge.ir.walk import main_function
 from bridge.lowering import signature
 from bridge.runtime.executable import parameters_of
 from bridge.saving import tensors
-from bridge.support.files import write_atomically
+from bridge.support.files import replacing
 
 FILE = "bridge.weights_file"  # On the module: the file's name, in the folder of the IR.
-_OURS = {"producer": "hlo-bridge"}
+STAMP = "bridge.weights_id"  # On the module, and in the file's metadata: a digest of the weights as they were written.
+_PRODUCER = "hlo-bridge"
+_PAIRED = [torch.complex128]  # The format has no such dtype.
+_HEAD_BYTES = 1 << 20  # A module's attributes are at the start of its text.
 
 
 def inline_weights(module: ir.Operation, weights: Mapping[str, torch.Tensor]) -> None:
@@ -58,38 +63,67 @@ def inline_arguments(module: ir.Operation, names: Sequence[str], inputs: Sequenc
 def _is_ours(path: Path) -> bool:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return file.metadata() == _OURS
+            return (file.metadata() or {}).get("producer") == _PRODUCER
     except (OSError, safetensors.SafetensorError):
         return False
 
 
-def write_weights(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
-    if path.exists() and not _is_ours(path):
-        cause = f"the weights would replace {path}, which hlo-bridge did not write"
+def _names_file(text: Path, weights: Path) -> bool:
+    """Whether `text` holds IR whose weights are in the file `weights`."""
+    with contextlib.suppress(OSError), open(text, "rb") as file:
+        return f"{FILE} = {ir.StringAttr.get(weights.name)}".encode() in file.read(_HEAD_BYTES)
+    return False
+
+
+def weights_files(path: Path) -> tuple[Path, Path]:
+    """Where the weights of the IR in `path` go: the usual name, and the one for when other IR has taken that."""
+    return path.with_suffix(".safetensors"), path.with_suffix(f"{path.suffix or '.mlir'}.safetensors")
+
+
+def _choose_file(path: Path) -> Path:
+    if (path.exists() and not path.is_file()) or path.suffix == ".safetensors":
+        raise BridgeError(f"the weights cannot go beside {path}", fix="name a .mlir file, or put the weights inline")
+    usual, own = weights_files(path)
+    siblings = {path.with_suffix(""), *path.parent.glob(f"{glob.escape(path.stem)}.*")} - {path}
+    rivals = (other for other in siblings if other.is_file() and weights_files(other)[0] == usual)
+    chosen = own if any(_names_file(other, usual) for other in rivals) else usual
+    if chosen.exists() and not _is_ours(chosen):
+        cause = f"the weights would replace {chosen}, which hlo-bridge did not write"
         raise BridgeError(cause, fix="give the IR another name, or remove that file")
-    write_atomically(path, tensors.serialize(weights, [torch.complex128], _OURS))
+    return chosen
 
 
 def write_with_weights(
     path: Path, module: ir.Operation, weights: Mapping[str, torch.Tensor], *, locations: bool, elide: int | None
 ) -> None:
-    """Write a module's text to `path`, and its weights to a safetensors file beside it, which the text names."""
-    beside = path.with_suffix(".safetensors")
-    if beside == path or (path.exists() and not path.is_file()):
-        raise BridgeError(f"the weights cannot go beside {path}", fix="name a .mlir file, or put the weights inline")
-    module = module.clone(ip=False).operation
-    module.attributes[FILE] = ir.StringAttr.get(beside.name)
-    text = print_module(module, locations=locations, elide=elide)
-    write_weights(beside, weights)
-    write_atomically(path, text)
+    """Write a module's text to `path`, and its weights to a safetensors file beside it, with one stamp on both."""
+    beside, digest = _choose_file(path), hashlib.sha256()
+    for piece in tensors.serialize(weights, _PAIRED):
+        digest.update(piece)
+    stamp, module = digest.hexdigest()[:32], module.clone(ip=False).operation
+    module.attributes[FILE], module.attributes[STAMP] = ir.StringAttr.get(beside.name), ir.StringAttr.get(stamp)
+    # Neither file is replaced until both are written.
+    with replacing(path) as text:
+        text.write(print_module(module, locations=locations, elide=elide).encode())
+        text.flush()
+        with replacing(beside) as file:
+            file.writelines(tensors.serialize(weights, _PAIRED, {"producer": _PRODUCER, STAMP: stamp}))
+
+
+def _pop_text(module: ir.Operation, name: str) -> str | None:
+    if name not in module.attributes:
+        return None
+    text = str(getattr(module.attributes[name], "value", ""))
+    del module.attributes[name]
+    return text
 
 
 def read_weights(module: ir.Operation, folder: Path) -> dict[str, torch.Tensor]:
     """The weights in the file that a module names, in the order of `main`'s arguments. Nothing if it names none."""
-    if FILE not in module.attributes:
+    name, stamp = _pop_text(module, FILE), _pop_text(module, STAMP)
+    if name is None:
         return {}
-    path = folder / Path(str(getattr(module.attributes[FILE], "value", ""))).name
-    del module.attributes[FILE]
+    path = folder / Path(name).name
     fix = "keep the file that was exported with the IR beside it, or export the program again"
     if not path.is_file():
         raise BridgeError(f"the program's weights are in {path}, which is missing", fix=fix)
@@ -98,7 +132,11 @@ def read_weights(module: ir.Operation, folder: Path) -> dict[str, torch.Tensor]:
         raise BridgeError("main has an input after a weight", fix="put the weights after the inputs")
     wanted = {str(getattr(roles[signature.WEIGHT], "value", "")): p for p, roles in pairs if p.is_weight}
     try:
-        return tensors.take_weights(safetensors.torch.load_file(path), wanted)
+        with safetensors.safe_open(path, "pt") as file:
+            if stamp and (file.metadata() or {}).get(STAMP, stamp) != stamp:
+                fix = f"export the program again, or remove {STAMP} from the IR to run it with these weights"
+                raise BridgeError(f"{path} and the IR come from different exports", fix=fix)
+            return tensors.take_weights({key: file.get_tensor(key) for key in wanted.keys() & file.keys()}, wanted)
     except (OSError, safetensors.SafetensorError) as error:
         raise BridgeError(f"{path} is truncated or not a safetensors file ({summary(error)})", fix=fix) from None
     except LookupError as error:

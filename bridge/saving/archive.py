@@ -8,12 +8,12 @@ import os
 import stat
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bridge.errors import BridgeError
 from bridge.runtime.memory import format_bytes, machine_memory
-from bridge.support.files import write_atomically
+from bridge.support.files import replacing
 
 FORMAT, VERSION = "hlo-bridge program", 1
 MANIFEST, HYBRID, PORTABLE, WEIGHTS = "manifest.json", "program.mlir", "program.stablehlo", "weights.safetensors"
@@ -35,16 +35,17 @@ def require_size(path: str, name: str, size: int) -> None:
         raise BridgeError(cause, fix="use more memory" if name == WEIGHTS else "make large constants into buffers")
 
 
-def write_archive(path: str, manifest: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+def write_archive(path: str, manifest: Mapping[str, Any], members: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+    """Write the manifest, and each member piece by piece."""
     text = json.dumps({"format": FORMAT, "version": VERSION, **manifest}, indent=1, allow_nan=False)
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, data in {MANIFEST: text.encode(), **members}.items():
-            require_size(path, name, len(data))
-            entry = zipfile.ZipInfo(name)  # It has a fixed date, so one program always gives the same bytes.
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, pieces in {MANIFEST: [text.encode()], **members}.items():
+            entry, size = zipfile.ZipInfo(name), 0  # It has a fixed date, so one program always gives the same bytes.
             entry.external_attr = 0o644 << 16
-            archive.writestr(entry, data)
-    write_atomically(path, stream.getvalue())
+            with archive.open(entry, "w", force_zip64=name == WEIGHTS) as member:
+                for piece in pieces:
+                    require_size(path, name, size := size + len(piece))
+                    member.write(piece)
 
 
 def is_saved_program(path: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 from collections.abc import Mapping
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -53,11 +54,11 @@ def write_program(path: str, program: Saved) -> None:
     if not any(definition_named(op.name) and op.name not in EFFECTS for op in walk(module)):
         module = Pipeline().lowered(module, native=False)
         _forget_lines_of_checks(module)
-        members = {archive.PORTABLE: portable_artifact(module)}
+        members: dict[str, Any] = {archive.PORTABLE: [portable_artifact(module)]}
     else:
         if signature.size_rules(module):
             _require_lowerable(module)
-        members = {archive.HYBRID: print_module(module).encode()}
+        members = {archive.HYBRID: [print_module(module).encode()]}
     manifest = {
         "producer": f"hlo-bridge {importlib.metadata.version('hlo-bridge')}",
         "dialects": dialects,

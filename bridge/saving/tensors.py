@@ -2,27 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import itertools
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 
-from bridge.ir.dtypes import describe
+from bridge.ir.dtypes import describe, short_name, to_numpy
 from bridge.runtime.executable import Parameter
+
+_PIECE_BYTES = 1 << 22
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order. A strided one is copied, but only a piece at a time."""
+    if tensor.nbytes <= _PIECE_BYTES:
+        yield to_numpy(tensor.detach().cpu()).reshape(-1).view("uint8").data
+    else:
+        rows = max(_PIECE_BYTES * len(tensor) // tensor.nbytes, 1)
+        for part in tensor.detach().split(rows):
+            yield from _pieces(part.squeeze(0))
 
 
 def serialize(
-    weights: Mapping[str, torch.Tensor], paired: Collection[torch.dtype], metadata: dict[str, str] | None = None
-) -> bytes:
-    """A safetensors file. Weights of a `paired` dtype become real, with a last dimension of 2."""
-    copies = {
-        name: weight.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-        for name, weight in weights.items()
-    }
-    return safetensors.torch.save(
-        {name: torch.view_as_real(w) if w.dtype in paired else w for name, w in copies.items()}, metadata
-    )
+    weights: Mapping[str, torch.Tensor], paired: Collection[torch.dtype], metadata: Mapping[str, str] | None = None
+) -> Iterator[bytes | memoryview]:
+    """A safetensors file, piece by piece. Weights of a `paired` dtype become real, with a last dimension of 2.
+
+    The library's own writer needs all tensors contiguous and unshared at once, and cannot write into an archive.
+    """
+    names = sorted(weights, key=lambda name: -weights[name].itemsize)  # So that each is aligned.
+    offsets = itertools.pairwise(itertools.accumulate((weights[name].nbytes for name in names), initial=0))
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    for name, span in zip(names, offsets, strict=True):
+        shape, dtype = weights[name].shape, weights[name].dtype
+        sizes, dtype = ([*shape, 2], dtype.to_real()) if dtype in paired else ([*shape], dtype)
+        header[name] = {"dtype": short_name(dtype).upper(), "shape": sizes, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        yield from _pieces(weights[name])
 
 
 def take_weights(stored: dict[str, torch.Tensor], wanted: Mapping[str, Parameter]) -> dict[str, torch.Tensor]:
