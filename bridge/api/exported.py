@@ -157,7 +157,7 @@ class Exported:
         if wanted is None:
             wanted = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters]
         derived = dataclasses.replace(self._options, keep_whole=())
-        with mlir_context():
+        with mlir_context(), derived.dumping_graphs():
             derive = functools.partial(Exported.of, options=derived, target=self._target)
             derivative = Derivative(self._captured, wanted, self._options.gradient, derive)
         derivative.forward._stages.saves_from = len(derivative.split.is_active)
@@ -188,7 +188,7 @@ class Exported:
         align_weights(self.weights.values())
         if self.sizes:
             return DynamicProgram(self, target)
-        with mlir_context():
+        with mlir_context(), self._options.dumping_graphs():
             self._stages.require_values()
             prepared = self.as_seen_by(target)
             executable = target.compile(prepared._stages)
@@ -203,7 +203,7 @@ class Exported:
         """Compile a dynamic program for arguments of these shapes. Raises `BridgeError` if it does not take them."""
         assert self.sizes is not None
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
-        with mlir_context():
+        with mlir_context(), self._options.dumping_graphs():
             if self._captured is not None:
                 return Exported.of(specialize(self._captured, sizes), self._options, target).compile(target)
             self._stages.require_values()

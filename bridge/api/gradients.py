@@ -10,11 +10,12 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from bridge.adapters.torch import is_transforming
-from bridge.autodiff.programs import Backward, Differentiated
+from bridge.autodiff.programs import Backward, JointGraph
 from bridge.capture.adopt import Captured
 from bridge.capture.convention import Convention, Template
 from bridge.errors import BridgeError, GradientWarning, warn
 from bridge.graph.nodes import example, outputs
+from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.ir.context import mlir_context
 from bridge.ops.dialects import gradient_rewrites
 from bridge.runtime.executable import refuse_aliases, write_back
@@ -67,11 +68,11 @@ class Derivative(Generic[ExportedT]):
         graph, self.failure = captured.graph, None
         try:
             for rewrite in gradient_rewrites(method):
-                graph = rewrite(graph, wanted)
+                graph = run_graph_passes(graph, [GraphPass(method, lambda old, f=rewrite: f(old, wanted))])
         except BridgeError as error:
             graph, self.failure = captured.graph, error
         with stage("differentiate"):
-            self.split = Differentiated(graph, wanted, captured.written)
+            self.split = JointGraph(graph, wanted, captured.written)
         convention = dataclasses.replace(captured.convention, results=_tuple_of(len(outputs(self.split.forward))))
         self.forward = derive(
             dataclasses.replace(captured, graph=self.split.forward, convention=convention, written=[], source=None)

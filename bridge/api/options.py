@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -10,9 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_mlir import ir
+from torch import fx
 
 from bridge.errors import BridgeError
+from bridge.graph.nodes import print_graph
+from bridge.graph.passes.manager import observing_graphs
 from bridge.graph.passes.outline import require_keepable
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
@@ -35,7 +39,7 @@ class Options:
     allow_custom_calls: bool = False
     """Whether the `stablehlo` stage and the `xla` target may call back to PyTorch."""
     dump_dir: str | os.PathLike[str] | None = None
-    """A folder for the IR after each pass."""
+    """A folder for the FX graph and the IR after each pass."""
     dynamic_shapes: Any = None
     """The sizes that may change from call to call, as for `torch.export.export`."""
     keep_whole: Sequence[Any] = ()
@@ -62,20 +66,34 @@ class Options:
     def pipeline(self) -> Pipeline:
         """The MLIR passes that these options ask for."""
         observe = dumping_into(Path(self.dump_dir)) if self.dump_dir is not None else None
-        return Pipeline(tuple(self.passes), self.optimize, self.allow_custom_calls, observe)
+        return Pipeline(tuple(self.passes), self.optimize, self.allow_custom_calls, observe, self.dumping_graphs)
+
+    def dumping_graphs(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the graph after each FX pass goes to `dump_dir`."""
+        return observing_graphs(None if self.dump_dir is None else functools.partial(_dump_graph, Path(self.dump_dir)))
+
+
+def _next_number(folder: Path, pattern: str = r"(\d+)-.*\.mlir") -> int:
+    """One more than the largest number that `pattern` finds among the names in `folder`, which is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return max((int(match[1]) for name in os.listdir(folder) if (match := re.match(pattern, name))), default=-1) + 1
+    except OSError as error:
+        raise BridgeError(f"cannot use the folder {folder}: {error.strerror}", fix="name a writable folder") from None
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name)[:80]
+
+
+def _dump_graph(folder: Path, name: str, graph: fx.Graph) -> None:
+    """Graphs take no number from the modules: those that lead to `007-hybrid.mlir` are `007.00-capture.fx` and on."""
+    prefix = f"{_next_number(folder):03}"
+    number = _next_number(folder, rf"{prefix}\.(\d+)-.*\.fx")
+    write_atomically(folder / f"{prefix}.{number:02}-{_stem(name)}.fx", print_graph(graph))
 
 
 def dumping_into(folder: Path) -> Observer:
     """An observer that writes each module to a numbered file, counting on from those already in `folder`."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        taken = [int(match[1]) for name in os.listdir(folder) if (match := re.match(r"(\d+)-.*\.mlir", name))]
-    except OSError as error:
-        raise BridgeError(f"cannot use the folder {folder}: {error.strerror}", fix="name a writable folder") from None
-    numbers = itertools.count(max(taken, default=-1) + 1)
-
-    def dump(name: str, module: ir.Operation) -> None:
-        stem = re.sub(r"[^\w-]+", "_", name)[:80]
-        write_atomically(folder / f"{next(numbers):03}-{stem}.mlir", print_module(module))
-
-    return dump
+    numbers = itertools.count(_next_number(folder))
+    return lambda name, op: write_atomically(folder / f"{next(numbers):03}-{_stem(name)}.mlir", print_module(op))

@@ -69,7 +69,7 @@ def export(
     chosen = Options.of(options)
     if not isinstance(args, tuple | list):
         raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
-    with mlir_context():
+    with mlir_context(), chosen.dumping_graphs():
         if isinstance(f, torch.export.ExportedProgram):
             if chosen.dynamic_shapes is not None:
                 raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")

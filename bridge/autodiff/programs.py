@@ -16,14 +16,15 @@ from bridge.autodiff.randomness import DETERMINISTIC
 from bridge.autodiff.scopes import Scope, live_nodes
 from bridge.autodiff.tape import Caveats, Tape
 from bridge.errors import BridgeError
-from bridge.graph.nodes import GraphBuilder, example, outputs, placeholders
+from bridge.graph.nodes import example, extract, outputs, placeholders
 from bridge.graph.passes.decompose import decompose
+from bridge.graph.passes.manager import current_observer, observed
 
 _SMALL = 1024
 
 
 def _is_cheaper_to_repeat(node: fx.Node) -> bool:
-    """Each saved tensor costs a buffer and a hand-over, which is more than a view or a tiny op does."""
+    """Whether to compute a value again rather than save it. Saving costs more than a view or a tiny op does."""
     if node.target is operator.getitem:
         return _is_cheaper_to_repeat(node.all_input_nodes[0])
     if node.op != "call_function":
@@ -48,11 +49,15 @@ class Backward:
     caveats: Caveats
 
 
-class Differentiated:
-    """`forward` returns the graph's outputs and then more tensors. Those are to be saved, after the `saved_inputs`."""
+class JointGraph:
+    """A graph and its gradient in one joint graph, partitioned into a forward program and backward ones.
+
+    `forward` returns the graph's outputs and then more tensors. Those are to be saved, after the `saved_inputs`.
+    """
 
     def __init__(self, graph: fx.Graph, wanted: Sequence[bool], written: Sequence[int]) -> None:
         graph = decompose(graph, DETERMINISTIC)
+        self._observe = current_observer()  # Backward programs come later, but are for the same observer.
         self._scope = Scope()
         self._inputs = self._scope.inputs(example(placeholders(graph)))
         self._tape = Tape(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted], {})
@@ -83,8 +88,8 @@ class Differentiated:
                     self.refusals[position] = error
         return tuple(flag and position not in self.refusals for position, flag in enumerate(self.is_active))
 
-    def _reverse(self, given: tuple[bool, ...]) -> tuple[list[Any], list[Any], Caveats, list[fx.Node]]:
-        """The cotangents, the gradients, the caveats, and the forward values that the gradients need."""
+    def _reverse(self, given: tuple[bool, ...]) -> tuple[list[Any], list[Any], Caveats, list[fx.Node], list[fx.Node]]:
+        """Build the gradients for cotangents of these results. Returns cotangents, gradients, caveats and `_slice`."""
         if given not in self._reversed:
             scope, self._tape.caveats = self._scope, {}
             cotangents = [
@@ -92,10 +97,11 @@ class Differentiated:
             ]
             gradients = self._tape.backward(cotangents)
             self._forward.update(self._tape.saves.values())
-            self._reversed[given] = cotangents, gradients, self._tape.caveats, self._frontier(gradients)
+            self._reversed[given] = cotangents, gradients, self._tape.caveats, *self._slice(gradients)
         return self._reversed[given]
 
-    def _frontier(self, gradients: Sequence[Any]) -> list[fx.Node]:
+    def _slice(self, gradients: Sequence[Any]) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The forward values to save for these gradients, and the nodes that compute the gradients from those."""
         needed, saved = set(filter(None, gradients)), []
         for node in reversed(self._scope.graph.nodes):
             if node in needed:
@@ -103,31 +109,25 @@ class Differentiated:
                     saved.append(node)
                 else:
                     needed.update(node.all_input_nodes)
-        return saved[::-1]
+        return saved[::-1], [node for node in self._scope.graph.nodes if node in needed]
 
     def _forward_graph(self, results: list[Any]) -> fx.Graph:
-        """All of the original, effects included, but only those saves that are used."""
-        builder, values = GraphBuilder(), dict[fx.Node, Any]()
+        """The forward program: all of the original, effects included, but only those saves that are used."""
         unused = set(self._tape.saves.values()) - set(live_nodes(self._scope.graph, results))
-        for node in self._scope.graph.nodes:
-            if node in self._forward and node not in unused:
-                values[node] = builder.copy(node, values.__getitem__)
-        return builder.finish(fx.map_arg(results, values.__getitem__))
+        nodes = [node for node in self._scope.graph.nodes if node in self._forward and node not in unused]
+        return observed("forward", extract(nodes, [], results))
 
     def backward(self, given: tuple[bool, ...]) -> Backward | None:
         """The program for cotangents of these results alone; None if it needs something that was not saved."""
-        cotangents, gradients, caveats, frontier = self._reverse(given)
+        cotangents, gradients, caveats, frontier, nodes = self._reverse(given)
         if not set(frontier) <= set(self._saved):
             return None
-        builder, inputs = GraphBuilder(), [*frontier, *filter(None, cotangents)]
-        values: dict[fx.Node, Any] = dict(zip(inputs, builder.inputs(example(inputs)), strict=True))
-        needed = set(filter(None, gradients))
-        for node in reversed(self._scope.graph.nodes):
-            if node in needed and node not in values:
-                needed.update(node.all_input_nodes)
-        for node in self._scope.graph.nodes:
-            if node in needed and node not in values:
-                values[node] = builder.copy(node, values.__getitem__)
         gives = [position for position, gradient in enumerate(gradients) if gradient is not None]
-        graph = builder.finish([values[gradients[position]] for position in gives])
-        return Backward(graph, [self._saved.index(node) for node in frontier], gives, caveats)
+        graph = extract(nodes, [*frontier, *filter(None, cotangents)], list(filter(None, gradients)))
+        self._observe("backward", graph)
+        return Backward(
+            graph,
+            [self._saved.index(node) for node in frontier],
+            gives,
+            caveats,
+        )

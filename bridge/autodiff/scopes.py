@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import cachetools
 import torch
 from torch import fx
 
 from bridge.autodiff.randomness import needed_for_draws
 from bridge.errors import BridgeError
-from bridge.graph.nodes import GraphBuilder, example, outputs, placeholders
+from bridge.graph.nodes import GraphBuilder, example, extract, outputs, placeholders
 from bridge.graph.passes.functionalize import functionalize
 from bridge.graph.regions import RegionCall, RegionOp, region_ops
 from bridge.graph.tracing import Traced, signature_key, trace
 
 higher_order = torch.ops.higher_order
-_MAX_CACHED = 4096
-_cache: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
+_cache: cachetools.LRUCache[Hashable, Traced] = cachetools.LRUCache(4096)
 
 
 def _functional(function: Callable[..., Any], fakes: Sequence[Any]) -> Traced:
-    """Gradient formulas work in place on tensors of their own."""
+    """Trace `function` and remove its mutation: gradient formulas work in place on tensors of their own."""
     found = trace(function, fakes, {})
     graph, changed = functionalize(found.graph)
     if changed:
@@ -31,7 +30,7 @@ def _functional(function: Callable[..., Any], fakes: Sequence[Any]) -> Traced:
 
 
 def traced(function: Callable[..., Any], *args: Any) -> Traced:
-    """`trace`, remembered. `function` must depend on nothing but its arguments, which may hold nodes."""
+    """`trace`, cached. `function` must depend on nothing but its arguments, which may hold nodes."""
     fakes = example(args)
     signature = signature_key(fakes, {})
     key = (getattr(function, "__code__", function), signature)
@@ -39,13 +38,11 @@ def traced(function: Callable[..., Any], *args: Any) -> Traced:
         return _functional(function, fakes)
     if key not in _cache:
         _cache[key] = _functional(function, fakes)
-        if len(_cache) > _MAX_CACHED:
-            _cache.popitem(last=False)
     return _cache[key]
 
 
 def live_nodes(graph: fx.Graph, results: Iterable[Any]) -> list[fx.Node]:
-    """What `results` need, in order."""
+    """The nodes that `results` need, in order."""
     live = {value for value in results if isinstance(value, fx.Node)}
     is_needed = needed_for_draws()
     for node in reversed(graph.nodes):
@@ -56,12 +53,7 @@ def live_nodes(graph: fx.Graph, results: Iterable[Any]) -> list[fx.Node]:
 
 def pruned(graph: fx.Graph, results: Sequence[Any], inputs: Sequence[fx.Node | None]) -> fx.Graph:
     """A graph that computes `results` from `inputs` and does nothing else."""
-    builder = GraphBuilder()
-    values: dict[Any, Any] = dict(zip(inputs, builder.inputs(example(list(inputs))), strict=True))
-    for node in live_nodes(graph, results):
-        if node not in values:
-            values[node] = builder.copy(node, values.__getitem__)
-    return builder.finish(fx.map_arg(list(results), values.__getitem__))
+    return extract(live_nodes(graph, results), inputs, results)
 
 
 def used_inputs(graph: fx.Graph, positions: Iterable[int] | None = None) -> set[int]:
@@ -72,13 +64,14 @@ def used_inputs(graph: fx.Graph, positions: Iterable[int] | None = None) -> set[
 
 
 class Scope(GraphBuilder):
-    """A node from an enclosing graph may be used anywhere, and becomes an input."""
+    """A `GraphBuilder` that can also build regions. They may use any node of an enclosing scope, as closures do."""
 
     def __init__(self, origin: Mapping[str, Any] | None = None) -> None:
         super().__init__(origin)
         self._captured: dict[fx.Node, fx.Node] = {}
 
     def local(self, node: fx.Node) -> fx.Node:
+        """`node` if it belongs to this scope; otherwise the input that stands for it."""
         if node.graph is self.graph:
             return node
         if node not in self._captured:
@@ -91,7 +84,10 @@ class Scope(GraphBuilder):
         return super().add(kind, target, args, kwargs, **meta)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Append the torch ops of `function(*args)`."""
+        """Append the torch ops of `function(*args)`, and return its results as nodes.
+
+        The trace is cached, so `function` must depend on nothing but its arguments.
+        """
         return traced(function, *args).inline(self, args, {})
 
     def region_op(

@@ -20,7 +20,7 @@ from bridge.autodiff.randomness import GET_STATE, SET_STATE, has_draws
 from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules
 from bridge.autodiff.scopes import Scope, traced
 from bridge.errors import BridgeError, SourceLine, summary
-from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.nodes import bound_inputs, example, outputs, placeholders, run_graph
 from bridge.graph.regions import RegionCall, region_call
 from bridge.lowering.sizes import known_number
 from bridge.ops.definition import bind
@@ -114,7 +114,7 @@ class Tape:
     ) -> None:
         self.scope, self.graph, self.caveats = scope, graph, caveats
         self.activities = analyze_activity(graph, activities)
-        self.values: dict[fx.Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
+        self.values = bound_inputs(graph, inputs)
         self.saves: dict[fx.Node, fx.Node] = {}
         """For each opaque node of the scope, its form as a plain tensor."""
         self._kept: dict[fx.Node, tuple[Any, fx.Node | None]] = {}
@@ -122,9 +122,11 @@ class Tape:
         self._cotangents: dict[fx.Node, Any] = {}
 
     def activity(self, value: Any) -> Activity:
+        """The activity of a node with one result."""
         return activity_of(self.activities, value)
 
     def read(self, value: Any) -> Any:
+        """`value` with each node replaced by what `forward` built for it."""
         return fx.map_arg(value, self.values.__getitem__)
 
     @contextlib.contextmanager
@@ -138,16 +140,13 @@ class Tape:
             self.scope.origin = outer
 
     def forward(self) -> list[Any]:
-        for node in self.graph.nodes:
-            if node.op in ("placeholder", "output"):
-                continue
+        """Build the graph, and return its results."""
+
+        def visit(node: fx.Node) -> Any:
             with self._at(node):
-                parts = self.values.get(node.args[0]) if node.target is operator.getitem else None
-                if isinstance(parts, list):
-                    self.values[node] = parts[node.args[1]]
-                else:
-                    self.values[node] = self._record(node)
-        return self.read(outputs(self.graph))
+                return self._record(node)
+
+        return run_graph(self.graph, self.values, visit)
 
     def _record(self, node: fx.Node) -> Any:
         if (call := region_call(node)) and any(activity.is_active for activity in self.activities[node]):
@@ -183,6 +182,7 @@ class Tape:
         ]
 
     def accumulate(self, value: Any, cotangent: fx.Node | None) -> None:
+        """Add to a node's cotangent."""
         activity = self.activity(value)
         if cotangent is None or not activity.is_active:
             return
@@ -201,7 +201,7 @@ class Tape:
         return found.total(self.scope, _shape(node)) if isinstance(found, Cotangent) else found
 
     def backward(self, cotangents: Sequence[fx.Node | None]) -> list[fx.Node | None]:
-        """From the outputs' cotangents, the inputs'."""
+        """Build the gradient: from a cotangent or None for each output, the same for each input."""
         self._cotangents = {}
         for value, cotangent in zip(outputs(self.graph), cotangents, strict=True):
             self.accumulate(value, cotangent)
@@ -215,7 +215,7 @@ class Tape:
         return any(activity.opaque for source in (node, *node.all_input_nodes) for activity in self.activities[source])
 
     def _order(self) -> list[fx.Node]:
-        """Ops on opaque values come as late as they can, so that their gradients form unbroken runs."""
+        """The calls in an order that keeps ops on opaque values together, so that their gradients form long runs."""
         keys: dict[fx.Node, tuple[int, bool]] = {}
         latest = 0
         for node in self.graph.nodes:
@@ -317,19 +317,14 @@ class Tape:
         call = (op, wanted, self._flat_cotangents(node), self.read(arguments))
         formula = traced(rules.by_autograd, *call)
         inputs = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, fx.Node)]
-        values: dict[fx.Node, Any] = dict(zip(placeholders(formula.graph), inputs, strict=True))
+        values = bound_inputs(formula.graph, inputs)
         # The formula's own call of the op stands for the one that has run.
         again: Any = next(
             (step for step in formula.graph.nodes if step.op == "call_function" and step.target is op), None
         )
-        for step in formula.graph.nodes:
-            if step is again and all(source.op == "placeholder" for source in step.all_input_nodes):
-                values[step] = self.values[node]
-            elif step.target is operator.getitem and isinstance(values[step.args[0]], list):
-                values[step] = values[step.args[0]][step.args[1]]
-            elif step.op not in ("placeholder", "output"):
-                values[step] = self.scope.copy(step, values.__getitem__)
-        gradients = fx.map_arg(outputs(formula.graph), values.__getitem__)
+        if again and all(source.op == "placeholder" for source in again.all_input_nodes):
+            values[again] = self.values[node]
+        gradients = run_graph(formula.graph, values, lambda step: self.scope.copy(step, values.__getitem__))
         for source, gradient in zip(
             [s for s, is_wanted in zip(sources, wanted, strict=True) if is_wanted], gradients, strict=True
         ):

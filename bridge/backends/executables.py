@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from bridge.errors import BridgeError, SourceLine, raising_line, summary
 from bridge.graph.nodes import example, outputs
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.ir.dtypes import describe
 from bridge.ir.passes import Observer, run_passes
 from bridge.ir.walk import main_function
@@ -42,7 +44,8 @@ def prepared(captured: Captured, backend: Backend) -> Captured:
     require_known_shapes(captured.graph)
     graph = decompose(captured.graph, backend)
     for transform in backend.fx_transforms:
-        graph, changed = functionalize(transformed(graph, transform))
+        step = GraphPass("fx-transform", functools.partial(transformed, transform=transform))
+        graph, changed = functionalize(run_graph_passes(graph, [step]))
         if changed:
             raise BridgeError("a transform makes the graph change its input", fix="use ops that return new tensors")
         graph = decompose(graph, backend)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.autodiff.programs import Differentiated
+from bridge.autodiff.programs import JointGraph
 from bridge.backends.executables import prepared
 from bridge.backends.interface import backend_named
 from bridge.backends.modules import as_module
 from bridge.backends.placement import capturing_on_host
-from bridge.backends.prims import in_prims
+from bridge.backends.prims import ToPrims
 from bridge.backends.reduction import reduce_for_table
 from bridge.capture.adopt import Captured
 from bridge.capture.convention import Template
@@ -43,7 +43,7 @@ def graph_of(
     """
     with mlir_context():
         captured = _captured(f, args, kwargs)
-        module = as_module(in_prims(captured.graph) if prims else decompose(captured.graph, rules))
+        module = as_module(ToPrims().apply(captured.graph) if prims else decompose(captured.graph, rules))
     module.meta["weights"] = dict(captured.weights)
     return module
 
@@ -68,7 +68,7 @@ def missing_primitives(
         graphs = [captured.graph]
         tensors: list[torch.Tensor] = [*Template.split((tuple(args), kwargs or {}))[0], *captured.weights.values()]
         if training and any(wanted := [tensor.requires_grad for tensor in tensors]):
-            split = Differentiated(captured.graph, wanted, captured.written)
+            split = JointGraph(captured.graph, wanted, captured.written)
             backward = split.backward(split.complete)
             graphs += [split.forward, *([backward.graph] if backward else [])]
         used: dict[Any, SourceLine | None] = {}

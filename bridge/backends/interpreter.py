@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from bridge.adapters.torch import OpOverload
 from bridge.backends.interface import Backend
 from bridge.backends.reduction import DRAWS, ON_HOST, Spec, spec_of
 from bridge.errors import BridgeError, bridge_error_like, summary
-from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.nodes import bound_inputs, example, interpret, outputs, subgraph
 from bridge.graph.regions import RegionCall, region_ops
 from bridge.ir.dtypes import describe
 from bridge.ops.effects import new_seed
@@ -20,31 +20,35 @@ from bridge.ops.effects import new_seed
 aten = torch.ops.aten
 
 
+def _freeing(graph: fx.Graph, values: dict[fx.Node, Any]) -> Iterator[fx.Node]:
+    """Yields the nodes to run, and drops each value from `values` once its last user has run."""
+    readers = {node: len(node.users) for node in graph.nodes}
+    for node in (node for node in graph.nodes if node.op not in ("placeholder", "output")):
+        yield node
+        for source in node.all_input_nodes:
+            readers[source] -= 1
+            if not readers[source]:
+                del values[source]
+
+
 class Interpreter:
-    """One call. Regions, checks, numbers and random draws are handled here, so no table needs them."""
+    """Runs one call. Regions, checks, numbers and random draws are handled here, so no table needs them."""
 
     def __init__(self, backend: Backend, seed: torch.Tensor | None) -> None:
         self._backend = backend
         self._state = None if seed is None else int(seed)
 
     def run(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
-        values: dict[fx.Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
-        readers = {node: len(node.users) for node in graph.nodes}
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                held = example(node)
-                values[node] = held if isinstance(held, fx.Graph) else self._backend.to_array(held.detach().clone())
-            elif node.op == "call_function":
-                values[node] = self._blamed(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
-                for source in node.all_input_nodes:
-                    readers[source] -= 1
-                    if not readers[source]:
-                        del values[source]
+        """The results of `graph`, as the backend's arrays."""
+        values = bound_inputs(graph, inputs)
+        interpret(_freeing(graph, values), values, lambda node: self._visit(node, values))
         return list(fx.map_arg(outputs(graph), values.__getitem__))
 
-    def _blamed(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def _visit(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            return subgraph(node) or self._backend.to_array(example(node).detach().clone())
         try:
-            return self._step(node, args, kwargs)
+            return self._step(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
         except BridgeError as error:
             raise error.at(node.meta.get("line")) from error.__cause__
         except Exception as error:
@@ -102,7 +106,7 @@ class Interpreter:
         return blank.uniform_(generator=generator) if is_uniform else blank.normal_(generator=generator)
 
     def _check(self, op: OpOverload, out: Any, result: Any) -> None:
-        """A wrong shape would be broadcast by the next op, and go unseen."""
+        """Raise if a primitive gave a wrong shape, which the next op would broadcast unseen."""
         if isinstance(out, list):
             for pair in zip(out, result, strict=True):
                 self._check(op, *pair)

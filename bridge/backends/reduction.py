@@ -3,6 +3,7 @@ and no type promotion left to do."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from torch import fx
 from bridge import regions  # noqa: F401  Importing it fills the table of region ops.
 from bridge.adapters.torch import OpOverload, is_custom, schema
 from bridge.errors import SourceLine
-from bridge.graph.nodes import Rewriter, example, subgraph
+from bridge.graph.nodes import example
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.passes.manager import PatternRewriter, run_graph_passes
 from bridge.graph.regions import region_ops
 from bridge.graph.tracing import Traced, trace
 from bridge.lowering import pipeline  # noqa: F401  Importing it fills the table of rules.
@@ -59,37 +61,36 @@ _Equivalent = Callable[..., Any]
 _equivalents: dict[OpOverload, _Equivalent] = {}
 
 
-class _Reducer(Rewriter):
-    def __init__(self, implemented: Container[Any], stops: Container[Any], used: dict[Any, SourceLine | None]) -> None:
-        super().__init__()
-        self.implemented, self.stops, self.used = implemented, stops, used
+@dataclasses.dataclass(eq=False)
+class _Reducer(PatternRewriter):
+    name = "reduce-for-table"
+    implemented: Container[Any]
+    stops: Container[Any]
+    """The ops at which decomposition stops."""
+    used: dict[Any, SourceLine | None]
 
-    def reduced(self, graph: fx.Graph) -> fx.Graph:
-        inner = _Reducer(self.implemented, self.stops, self.used)
-        return inner.finish(inner.run(graph))
+    def matches(self, node: fx.Node) -> bool:
+        return node.op == "call_function" and node.target not in region_ops
 
-    def rewrite(self, node: fx.Node) -> Any:
+    def replace(self, node: fx.Node) -> Any:
         op, fake = node.target, node.meta.get("val")
-        if (inner := subgraph(node)) is not None:
-            return self.copy(node, self.read, attribute=self.reduced(inner))
-        if node.op == "call_function" and not is_custom(op) and (number := known_number(fake)) is not None:
+        if not is_custom(op) and (number := known_number(fake)) is not None:
             return number
-        is_kept = op in DRAWS or op in ON_HOST or op in region_ops or (op in rules and type(op) is not OpOverload)
-        if node.op != "call_function" or is_kept:
-            return super().rewrite(node)
+        if op in DRAWS or op in ON_HOST or (op in rules and type(op) is not OpOverload):
+            return self.copy(node, self.read)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         if op is torch.ops.bridge.counting.default:
             return self.call(aten.lt.Tensor, spec_of(fake), *args)
         if is_custom(op) and op.namespace == "bridge":  # type: ignore[union-attr]
-            return super().rewrite(node)
+            return self.copy(node, self.read)
         found = implementation_of(op, native=False) if is_custom(op) else None  # type: ignore[arg-type]
         if found and found.route is Route.TORCH and op not in self.implemented:
             traced = trace(found.function, *example((node.args, node.kwargs)))
-            graph = self.reduced(decompose(functionalize(traced.graph)[0], self.stops))
+            graph = self.apply(decompose(functionalize(traced.graph)[0], self.stops))
             return Traced(graph, traced.structure).inline(self, args, kwargs)
         if not isinstance(op, OpOverload):
             self.used.setdefault(getattr(op, "op", op), node.meta.get("line"))
-            return super().rewrite(node)
+            return self.copy(node, self.read)
         return self.call(op, spec_of(fake), *args, **kwargs)
 
     def call(self, op: OpOverload, out: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +122,7 @@ class _Reducer(Rewriter):
         names = [a.name for a in schema(op).arguments if str(a.type) == "Tensor" and a.name != "condition"]
         dtype = out.dtype
         if op in _COMPARISONS:
-            dtype = torch.result_type(*(_stand_in(example(arguments[name])) for name in names))
+            dtype = torch.result_type(*(_promoting_like(example(arguments[name])) for name in names))
         elif dtype in (torch.float16, torch.bfloat16) and op is not aten.nextafter.default:
             dtype = torch.float32  # As PyTorch's kernels do, so that a number keeps its precision.
         arguments |= {name: self.cast(arguments[name], dtype) for name in names}
@@ -157,7 +158,7 @@ def _meta(out: Any) -> Any:
     return out and [_meta(part) for part in out]
 
 
-def _stand_in(fake: Any) -> Any:
+def _promoting_like(fake: Any) -> Any:
     """Something real that promotes as `fake` does."""
     if isinstance(fake, torch.Tensor):
         return torch.empty([0] * min(fake.ndim, 1), dtype=fake.dtype, device="meta")
@@ -210,7 +211,7 @@ def _broadcast_in_dim(r: _Reducer, out: Spec, x: fx.Node, shape: Any, dims: list
     return r.spread(r.reshape(x, tuple(sizes.get(dim, 1) for dim in range(len(shape)))), out)
 
 
-def _respelled(op: OpOverload) -> _Equivalent:
+def _renamed_to(op: OpOverload) -> _Equivalent:
     return lambda r, out, *args: r.call(op, out, *args)
 
 
@@ -222,8 +223,8 @@ _REDUCTIONS = frozenset(_ops("sum.dim_IntList amax amin"))
 _enter(_ops("alias clone contiguous detach lift_fresh lift_fresh_copy"), lambda r, out, x, *_: x)
 _enter(_ops("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims"), lambda r, o, x, *_: r.reshape(x, o.shape))
 _enter(_ops("view_of collapse_view split_dim squeeze", prims), lambda r, out, x, *_: r.reshape(x, out.shape))
-_enter(_ops("transpose", prims), _respelled(aten.permute.default))
-_enter(_ops("conj", prims) + _ops("_conj"), _respelled(aten._conj_physical.default))
+_enter(_ops("transpose", prims), _renamed_to(aten.permute.default))
+_enter(_ops("conj", prims) + _ops("_conj"), _renamed_to(aten._conj_physical.default))
 _enter(_ops("broadcast_in_dim", prims), _broadcast_in_dim)
 _enter(_ops("convert_element_type", prims), lambda r, out, x, *_: r.cast(x, out.dtype))
 _enter(_ops("iota", prims), lambda r, o, n, a, step, *_: r.call(aten.arange.start_step, o, a, a + n * step, step))
@@ -234,8 +235,8 @@ _enter(
     lambda r, out, *_: r.spread(0, out),
 )
 _enter(_ops("sum"), lambda r, out, x, *_: r.call(aten.sum.dim_IntList, out, x, None))
-_enter(_ops("max"), _respelled(aten.amax.default))
-_enter(_ops("min"), _respelled(aten.amin.default))
+_enter(_ops("max"), _renamed_to(aten.amax.default))
+_enter(_ops("min"), _renamed_to(aten.amin.default))
 _enter(_ops("any any.dim any.dims"), _any)
 _enter(_ops("mean"), lambda r, out, x, *_: _mean(r, out, x))
 _enter(_ops("mean.dim"), _mean)
@@ -248,16 +249,16 @@ _enter(_ops("rsqrt"), lambda r, out, x: r.call(aten.div.Tensor, out, 1, r.call(a
 _enter(_ops("sigmoid"), _sigmoid)
 _enter(_ops("isnan"), lambda r, out, x: r.call(aten.ne.Tensor, out, x, x))
 _enter(_ops("logical_not"), lambda r, out, x: r.call(aten.eq.Tensor, out, x, False))
-_enter(_ops("pow.Scalar pow.Tensor_Scalar"), _respelled(aten.pow.Tensor_Tensor))
-_enter(_ops("remainder.Scalar_Tensor"), _respelled(aten.remainder.Tensor))
+_enter(_ops("pow.Scalar pow.Tensor_Scalar"), _renamed_to(aten.pow.Tensor_Tensor))
+_enter(_ops("remainder.Scalar_Tensor"), _renamed_to(aten.remainder.Tensor))
 _enter(_ops("div.Scalar_mode"), lambda r, out, a, b, mode: r.call(aten.div.Tensor_mode, out, a, b, mode))
 _enter(_ops("floor_divide floor_divide.Scalar"), lambda r, out, a, b: r.call(aten.div.Tensor_mode, out, a, b, "floor"))
 for _name in ("and", "or", "xor"):
-    _enter(_ops(f"logical_{_name} bitwise_{_name}.Scalar"), _respelled(getattr(aten, f"bitwise_{_name}").Tensor))
+    _enter(_ops(f"logical_{_name} bitwise_{_name}.Scalar"), _renamed_to(getattr(aten, f"bitwise_{_name}").Tensor))
 for _name in ("add", "sub", "mul", "div", "fmod", "remainder", "eq", "ne", "lt", "le", "gt", "ge"):
-    _enter(_ops(f"{_name}.Scalar"), _respelled(getattr(aten, _name).Tensor))
+    _enter(_ops(f"{_name}.Scalar"), _renamed_to(getattr(aten, _name).Tensor))
 for _name in ("bitwise_left_shift", "bitwise_right_shift"):
-    _enter(_ops(f"{_name}.Tensor_Scalar"), _respelled(getattr(aten, _name).Tensor))
+    _enter(_ops(f"{_name}.Tensor_Scalar"), _renamed_to(getattr(aten, _name).Tensor))
 
 
 def is_respelled(op: OpOverload) -> bool:
@@ -275,4 +276,4 @@ def reduce_for_table(
 ) -> tuple[fx.Graph, dict[Any, SourceLine | None]]:
     """A decomposed graph as a table runs it, and the ops that this takes, each with its first line."""
     used: dict[Any, SourceLine | None] = {}
-    return _Reducer(implemented, stops, used).reduced(graph), used
+    return run_graph_passes(graph, [_Reducer(implemented, stops, used)]), used

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,9 +20,11 @@ from bridge.capture.dynamic_shapes.specs import size_rules
 from bridge.errors import BridgeError
 from bridge.graph.layouts import required_layouts
 from bridge.graph.nodes import GraphBuilder, all_nodes, from_module, placeholders
-from bridge.graph.passes.counted_loops import with_counted_loops
+from bridge.graph.passes.counted_loops import CountedLoops
+from bridge.graph.passes.expand_inplace import ExpandInplace
 from bridge.graph.passes.functionalize import functionalize, has_mutation
-from bridge.graph.passes.inline_modes import without_modes
+from bridge.graph.passes.inline_modes import InlineModes
+from bridge.graph.passes.manager import GraphPass, observed, run_graph_passes
 from bridge.graph.passes.unused_captures import drop_unused_captures
 from bridge.ops.dialects import graph_rewrites
 
@@ -131,10 +134,16 @@ def adopt(
             builder.add("call_function", torch.ops.aten.copy_.default, (target, value), val=target.meta["val"])  # type: ignore[union-attr]
         elif not isinstance(result.arg, ConstantArgument):
             results.append(value)
-    plain = with_counted_loops(without_modes(builder.finish(results), autocast))
-    for rewrite in (drop_unused_captures, *graph_rewrites()):
-        rewrite(plain)
-    graph, written = functionalize(plain)
+    passes = [InlineModes(autocast), CountedLoops(), GraphPass("drop-unused-captures", drop_unused_captures)]
+    passes += itertools.starmap(GraphPass, graph_rewrites().items())
+    plain = run_graph_passes(observed("capture", builder.finish(results)), passes)
+    written: list[int] = []
+
+    def without_mutation(graph: fx.Graph) -> fx.Graph:
+        functional, written[:] = functionalize(graph)
+        return functional
+
+    graph = run_graph_passes(plain, [ExpandInplace(), GraphPass("functionalize", without_mutation)])
     return Captured(
         graph,
         convention,

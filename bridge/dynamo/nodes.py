@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import operator
-import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
 
-from bridge.errors import FallbackWarning, SourceLine, innermost_user_line, user_line
+from bridge.errors import FallbackWarning, user_line
+from bridge.graph.nodes import line_of
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _warned: dict[str, dict[Any, Any]] = {}
 
 
 def fake_of(node: Any) -> Any:
     return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, fx.Node) else node
-
-
-def line_of(node: fx.Node) -> SourceLine | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return innermost_user_line(SourceLine(file, int(line)) for file, line in frames)
 
 
 def region_of(node: Any) -> fx.GraphModule | None:

@@ -12,8 +12,9 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import pytree
-from bridge.dynamo.nodes import fake_of, line_of, op_name, region_of
+from bridge.dynamo.nodes import fake_of, op_name, region_of
 from bridge.errors import BridgeWarning, summary
+from bridge.graph.nodes import line_of
 from bridge.ir.dtypes import describe
 from bridge.support.files import write_atomically
 

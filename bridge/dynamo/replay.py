@@ -12,8 +12,9 @@ from torch import fx
 
 from bridge.backends.placement import capturing_on_host
 from bridge.capture.modes.recording import recording
-from bridge.dynamo.nodes import higher_order_name, line_of, region_of
+from bridge.dynamo.nodes import higher_order_name, region_of
 from bridge.errors import SourceLine
+from bridge.graph.nodes import line_of
 from bridge.graph.regions import region_ops
 
 _CALL = compile("lambda function, args, kwargs: function(*args, **kwargs)", "", "eval").co_consts[0]

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from torch import fx
 
 from bridge.adapters.torch import autograd_forwards, pytree
 from bridge.errors import SourceLine, innermost_user_line
+from bridge.ir.dtypes import describe
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -46,14 +47,17 @@ def example(value: Any) -> Any:
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes of a graph's inputs, in order."""
     return list(graph.find_nodes(op="placeholder"))
 
 
 def outputs(graph: fx.Graph) -> list[Any]:
+    """What a graph returns: nodes, and perhaps constants."""
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
 def subgraph(node: Any) -> fx.Graph | None:
+    """The region that a `get_attr` node holds; None for any other node or value."""
     held = node.meta.get("attribute") if isinstance(node, fx.Node) else None
     return held if isinstance(held, fx.Graph) else None
 
@@ -66,14 +70,44 @@ def all_nodes(graph: fx.Graph) -> Iterator[fx.Node]:
             yield from all_nodes(inner)
 
 
+def interpret(nodes: Iterable[fx.Node], values: dict[fx.Node, Any], visit: Callable[[fx.Node], Any]) -> None:
+    """Set `values[node] = visit(node)` for each node in turn. An item of a value that is a list needs no visit.
+
+    This is the loop behind all that run a graph, be it on arrays, on MLIR values or on the nodes of a new graph.
+    """
+    for node in nodes:
+        parts = values.get(node.args[0]) if node.target is operator.getitem else None  # type: ignore[arg-type]
+        values[node] = parts[node.args[1]] if isinstance(parts, list) else visit(node)  # type: ignore[index]
+
+
+def run_graph(graph: fx.Graph, values: dict[fx.Node, Any], visit: Callable[[fx.Node], Any]) -> list[Any]:
+    """`interpret` the nodes of `graph` that `values` lacks, and return the values of its outputs."""
+    interpret((node for node in graph.nodes if node not in values and node.op != "output"), values, visit)
+    return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+
+def bound_inputs(graph: fx.Graph, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
+    """Each of a graph's placeholders, with its value among `inputs`."""
+    return dict(zip(placeholders(graph), inputs, strict=True))
+
+
+def extract(nodes: Iterable[fx.Node], inputs: Sequence[Any], results: Sequence[Any]) -> fx.Graph:
+    """A new graph that takes `inputs`, runs copies of those `nodes` that are not among them, and returns `results`."""
+    builder = GraphBuilder()
+    values: dict[Any, Any] = dict(zip(inputs, builder.inputs(example(list(inputs))), strict=True))
+    interpret((node for node in nodes if node not in values), values, lambda x: builder.copy(x, values.__getitem__))
+    return builder.finish(fx.map_arg(list(results), values.__getitem__))
+
+
 class GraphBuilder:
-    """Appends to a new graph. Nodes that have no line of their own get `origin`'s."""
+    """Appends nodes to a new graph, `graph`. A node with no source line of its own gets that of `origin`, a `meta`."""
 
     def __init__(self, origin: Mapping[str, Any] | None = None) -> None:
         self.graph = fx.Graph()
         self.origin: Mapping[str, Any] = origin or {}
 
     def add(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **meta: Any) -> fx.Node:
+        """Append a node of this `kind`, such as `"call_function"`. Give its fake value as `val=`."""
         name = target if isinstance(target, str) else None
         node = self.graph.create_node(kind, target, tuple(args), dict(kwargs or {}), name)
         node.meta.update(meta)
@@ -83,6 +117,7 @@ class GraphBuilder:
         return node
 
     def inputs(self, fakes: Sequence[Any]) -> list[fx.Node]:
+        """Append a placeholder for each fake value."""
         return [self.add("placeholder", f"input_{position}", val=fake) for position, fake in enumerate(fakes)]
 
     def unpack(self, node: fx.Node) -> Any:
@@ -94,51 +129,71 @@ class GraphBuilder:
         return [self.unpack(part) for part in parts]
 
     def copy(self, node: fx.Node, read: Callable[[fx.Node], Any], **meta: Any) -> fx.Node:
+        """Append a copy of another graph's node, with `read(x)` for each node `x` in its arguments."""
         kept = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
         return self.add(node.op, node.target, fx.map_arg(node.args, read), fx.map_arg(node.kwargs, read), **kept | meta)
 
     def inline(self, graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
         """Append a graph's nodes, and return its outputs."""
-        values = dict(zip(placeholders(graph), inputs, strict=True))
-        for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
-                values[node] = self.copy(node, values.__getitem__)
-        return list(fx.map_arg(outputs(graph), values.__getitem__))
+        values = bound_inputs(graph, inputs)
+        return run_graph(graph, values, lambda node: self.copy(node, values.__getitem__))
 
     def finish(self, results: Sequence[Any]) -> fx.Graph:
+        """Make `results` the outputs, and return the graph."""
         self.graph.output(list(results))
         return self.graph
 
 
 class Rewriter(GraphBuilder):
-    """Builds a graph from another, node by node. A node with several results may become a plain list."""
+    """Builds a graph from another, node by node: override `rewrite`, and call `finish(run(graph))`.
+
+    `values` has what each node became. For a node with several results that may be a plain list.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.values: dict[fx.Node, Any] = {}
 
     def read(self, node: fx.Node) -> Any:
+        """What a node of the old graph has become."""
         return self.values[node]
 
     def rewrite(self, node: fx.Node) -> Any:
+        """Append what stands for `node`, and return its value. This one appends a copy."""
         return self.copy(node, self.read)
 
     def run(self, graph: fx.Graph) -> list[Any]:
         """Rewrite every node, and return the outputs."""
-        for node in graph.nodes:
-            if node.op != "output":
-                self.origin = node.meta
-                parts = self.values.get(node.args[0]) if node.target is operator.getitem else None
-                self.values[node] = parts[node.args[1]] if isinstance(parts, list) else self.rewrite(node)
+
+        def visit(node: fx.Node) -> Any:
+            self.origin = node.meta
+            return self.rewrite(node)
+
+        interpret((node for node in graph.nodes if node.op != "output"), self.values, visit)
         return pytree.tree_leaves(fx.map_arg(graph.output_node().args[0], self.read))
 
 
-def _line_of(node: fx.Node) -> SourceLine | None:
+def print_graph(graph: fx.Graph, indent: str = "") -> str:
+    """A graph as text: each node with its type and its source line, and each region indented below its node."""
+    text = ""
+    for node in graph.nodes:
+        types = [describe(x.shape, x.dtype) for x in pytree.tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+        line = node.meta.get("line")
+        remark = " ".join([*types, *([f"at {line.file}:{line.line}"] if line else [])])
+        text += f"{indent}{node.format_node()}{remark and '  # '}{remark}\n"
+        text += print_graph(inner, indent + "    ") if (inner := subgraph(node)) else ""
+    return text
+
+
+def line_of(node: fx.Node) -> SourceLine | None:
+    """The user's line for a node of one of PyTorch's graphs."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     return innermost_user_line(SourceLine(file, int(line)) for file, line in frames)
 
 
 class _Adopter(Rewriter):
+    """Moves what PyTorch keeps in a module and in stack traces into each node's `meta`."""
+
     def __init__(self, module: fx.GraphModule, children: Mapping[str, torch.nn.Module]) -> None:
         super().__init__()
         self.module = module
@@ -151,7 +206,7 @@ class _Adopter(Rewriter):
         return {(code.co_filename, str(line)): name for code, name in forwards for *_, line in code.co_lines()}
 
     def _autograd_function(self, stack: str) -> str | None:
-        """In a region, Dynamo inlines a forward method, of which only the source lines remain."""
+        """The name of the `autograd.Function` that a node ran in. In a region only its source lines tell."""
         if marked := _AUTOGRAD_FUNCTION.search(stack):
             return marked[1]
         return next(filter(None, map(self._forward_lines.get, _FRAME.findall(stack))), None) if stack else None
@@ -162,7 +217,7 @@ class _Adopter(Rewriter):
             held = from_module(held, self.children) if isinstance(held, fx.GraphModule) else held
             return self.copy(node, self.read, attribute=held)
         # Arithmetic on sizes has no line; it belongs with the node before.
-        self.line = _line_of(node) or self.line
+        self.line = line_of(node) or self.line
         if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
             arguments: Any = fx.map_arg(node.args, self.read)
             enabled, body, *inputs = arguments

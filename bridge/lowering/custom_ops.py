@@ -15,6 +15,7 @@ from bridge.capture.failures import explaining_failures
 from bridge.errors import BridgeError, raising_line, summary
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
+from bridge.graph.passes.manager import observing_graphs
 from bridge.graph.tracing import trace
 from bridge.ir.context import before
 from bridge.ir.passes import register_pass
@@ -76,7 +77,8 @@ def _by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Ope
     if culprits := {owners[position] for position in changed} - set(written_arguments(definition.op)):
         cause = f"the lowering of {definition.op} changes {', '.join(sorted(culprits))} in place, but the op does not"
         raise BridgeError(cause, fix="change a .clone(), or declare the mutation in the op's schema")
-    results = import_graph(decompose(graph, rules), inputs)
+    with observing_graphs(None):
+        results = import_graph(decompose(graph, rules), inputs)
     return [as_ir_value(result) for result in results[: len(results) - len(changed)]]
 
 

@@ -16,10 +16,11 @@ from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.capture.adopt import Captured
 from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, summary
-from bridge.graph.nodes import example, outputs, placeholders
+from bridge.graph.nodes import bound_inputs, example, placeholders, run_graph
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import WithoutMutation
-from bridge.graph.passes.outline import outline
+from bridge.graph.passes.manager import run_graph_passes
+from bridge.graph.passes.outline import Outline
 from bridge.graph.regions import region_ops
 from bridge.ir.context import located, location
 from bridge.ir.walk import operations
@@ -53,9 +54,9 @@ def as_ir_value(value: Any) -> Any:
 
 
 def _typed_like(fake: Any, value: Any) -> Any:
-    """Mark the values that are numbers in Python, and unmark the others."""
+    """`value` as an `hlo.Scalar` where `fake` is a number, and as an `hlo.Tensor` where it is a tensor."""
     if isinstance(value, list | tuple):
-        return [_typed_like(*pair) for pair in zip(fake, value, strict=True)]
+        return tuple(_typed_like(*pair) for pair in zip(fake, value, strict=True))  # So that each item is visited.
     if not isinstance(value, hlo.Tensor):
         return value
     return hlo.Tensor(value.value) if isinstance(fake, torch.Tensor) else hlo.Scalar(value.value)
@@ -80,7 +81,7 @@ def _opaque_operand(target: Any, opaque: Opaque) -> Opaque:
 
 
 def check_results(source: str, specs: Any, results: Any) -> None:
-    """Whoever wrote a rule, its results must have the types that capture promised."""
+    """Raise unless a rule's results have the types that capture promised. `source` names the rule."""
     wanted = [getattr(spec, "type", spec) for spec in pytree.tree_leaves(specs) if spec is not None]
     given = [getattr(result, "type", result) for result in pytree.tree_leaves(results) if result is not None]
     if wanted != given:
@@ -124,14 +125,11 @@ def _lower(node: fx.Node, args: Any, kwargs: Any, sizes: Sizes) -> Any:
 
 def import_graph(graph: fx.Graph, inputs: Sequence[Any], outer: Sizes | None = None) -> list[Any]:
     """Build a decomposed graph at the insertion point, and return its outputs."""
-    sizes = Sizes(outer)
-    values: dict[fx.Node, Any] = {}
-    given = dict(zip(placeholders(graph), inputs, strict=True))
-    for node in graph.nodes:
-        if node.op == "output":
-            break
+    sizes, given, values = Sizes(outer), bound_inputs(graph, inputs), dict[fx.Node, Any]()
+
+    def visit(node: fx.Node) -> Any:
         fake = example(node)
-        if node.op == "placeholder":
+        if node in given:
             value = given[node]
         else:
             # A constant has the line of its first use.
@@ -140,9 +138,10 @@ def import_graph(graph: fx.Graph, inputs: Sequence[Any], outer: Sizes | None = N
                     value = Subgraph(fake, sizes) if isinstance(fake, fx.Graph) else hlo.constant(fake)
                 else:
                     value = _lower(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__), sizes)
-        values[node] = value = _typed_like(fake, value)
-        sizes.learn(fake, value)
-    return list(fx.map_arg(outputs(graph), values.__getitem__))
+        sizes.learn(fake, value := _typed_like(fake, value))
+        return value
+
+    return run_graph(graph, values, visit)
 
 
 def _argument_type(fake: Any) -> ir.Type:
@@ -156,7 +155,7 @@ def _argument_type(fake: Any) -> ir.Type:
 def import_program(captured: Captured, keep_whole: Sequence[Any] = ()) -> ir.Operation:
     """The module for a captured program, unverified."""
     require_known_shapes(captured.graph)
-    graph = decompose(outline(captured.graph, keep_whole), rules)
+    graph = decompose(run_graph_passes(captured.graph, [Outline(keep_whole)]), rules)
     lines = [node.meta["line"] for node in graph.nodes if node.meta.get("line")]
     module = ir.Operation.create("builtin.module", regions=1, ip=False).operation
     types = [_argument_type(node.meta["val"]) for node in placeholders(graph)]

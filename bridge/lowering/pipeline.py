@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
 
@@ -43,6 +44,8 @@ class Pipeline:
     optimize: bool = True
     allow_custom_calls: bool = False
     observe: Observer | None = None
+    observing_graphs: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Gives the context for the FX passes on the way to `hybrid`."""
 
     def optimized(self, hybrid: ir.Operation) -> ir.Operation:
         module = hybrid.clone(ip=False).operation

@@ -38,7 +38,8 @@ class Stages:
             return self.pipeline.optimized(self.module("hybrid"))
         if stage != "hybrid":
             return self.pipeline.lowered(self.module("optimized"), native=stage == "runtime")
-        hybrid = to_hybrid(self.captured, self.keep_whole) if self.captured else self.parsed
+        with self.pipeline.observing_graphs():
+            hybrid = to_hybrid(self.captured, self.keep_whole) if self.captured else self.parsed
         if self.pipeline.observe:
             self.pipeline.observe("hybrid", hybrid)
         return hybrid

@@ -71,8 +71,9 @@ def dialect_stages() -> dict[str, Dialect]:
     return {stage: dialect for dialect in _dialects.values() for stage in dialect.stages}
 
 
-def graph_rewrites() -> list[Callable[[fx.Graph], None]]:
-    return [dialect.rewrite_graph for dialect in _dialects.values() if dialect.rewrite_graph]
+def graph_rewrites() -> dict[str, Callable[[fx.Graph], None]]:
+    """The `rewrite_graph` of each dialect that has one, by the name of its pass."""
+    return {f"{name}-rewrite-graph": found.rewrite_graph for name, found in _dialects.items() if found.rewrite_graph}
 
 
 def gradient_rewrites(method: str) -> list[GradientRewrite]:

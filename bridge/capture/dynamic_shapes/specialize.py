@@ -16,7 +16,8 @@ from bridge.capture.adopt import Captured
 from bridge.capture.dynamic_shapes.size_rules import AssumptionError
 from bridge.capture.failures import quietly
 from bridge.errors import summary
-from bridge.graph.nodes import SYMBOLIC, Rewriter, example, outputs, placeholders, subgraph
+from bridge.graph.nodes import SYMBOLIC, Rewriter, example, placeholders, subgraph
+from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.graph.regions import RegionCall, region_ops
 
 aten = torch.ops.aten
@@ -35,7 +36,7 @@ def _shapes(value: Any) -> list[list[Any]]:
 
 
 def _confirm_shapes(node: fx.Node) -> None:
-    """Capture settles shapes as if no dynamic size were 0 or 1: that `x[:2]` has two rows, for one."""
+    """Raise if an op's real shapes differ from the captured ones, which assume that no dynamic size is 0 or 1."""
     args, kwargs = given = example((node.args, node.kwargs))
     fakes = [x for x in pytree.tree_leaves(given) if isinstance(x, FakeTensor)]
     promised = _shapes(example(node))
@@ -121,8 +122,7 @@ class _Specializer(Rewriter):
 
     def _inlined(self, branch: fx.Graph, *operands: Any) -> list[Any]:
         self.values.update(zip(placeholders(branch), operands, strict=True))
-        self.run(branch)
-        return list(fx.map_arg(outputs(branch), self.read))
+        return self.run(branch)
 
     def _without_constants(self, call: RegionCall) -> RegionCall:
         """The call with its graphs specialized, and without the captures that have become constants."""
@@ -140,4 +140,5 @@ def specialize(captured: Captured, sizes: Mapping[str, int]) -> Captured:
     assert captured.sizes is not None
     values = {symbol: sympy.Integer(sizes[name]) for symbol, name in captured.sizes.symbols.items()}
     specializer = _Specializer(_Substitution(values))
-    return dataclasses.replace(captured, graph=specializer.finish(specializer.run(captured.graph)), sizes=None)
+    step = GraphPass("specialize", lambda graph: specializer.finish(specializer.run(graph)))
+    return dataclasses.replace(captured, graph=run_graph_passes(captured.graph, [step]), sizes=None)

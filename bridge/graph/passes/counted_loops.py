@@ -8,18 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, subgraph
+from bridge.graph.nodes import GraphBuilder, example
+from bridge.graph.passes.manager import PatternRewriter
+from bridge.graph.regions import RegionCall, region_ops
 from bridge.graph.tracing import call_traced
 
-higher_order = torch.ops.higher_order
 _LOOPS = ("scan", "map_impl", "associative_scan")
 
 Step = Callable[[GraphBuilder, fx.Node, list[Any], list[Any]], list[Any]]
 """Builds one trip from the counter, the carry and the captured values, and returns the next carry."""
-
-
-def _is_loop(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "higher_order" and node.target.name() in _LOOPS  # type: ignore[union-attr]
 
 
 def _row(builder: GraphBuilder, rows: fx.Node, i: fx.Node, offset: int = 0) -> fx.Node:
@@ -33,16 +30,16 @@ def _with_row(builder: GraphBuilder, rows: fx.Node, i: fx.Node, row: fx.Node, of
     return call_traced(builder, put, rows, i, row)
 
 
-class _LoopRewriter(Rewriter):
-    def rewrite(self, node: fx.Node) -> Any:
-        if (inner := subgraph(node)) is not None:
-            # The body of a loop that is rewritten here goes into a new region.
-            body = with_counted_loops(inner)
-            return body if all(map(_is_loop, node.users)) else self.copy(node, self.read, attribute=body)
-        if not _is_loop(node):
-            return super().rewrite(node)
-        given: Any = fx.map_arg(node.args, self.read)
-        body, *arguments = given
+class CountedLoops(PatternRewriter):
+    """The pass. Each result that PyTorch stacks becomes a carry, which each trip writes one row of."""
+
+    name = "counted-loops"
+
+    def matches(self, node: fx.Node) -> bool:
+        return getattr(node.target, "namespace", None) == "higher_order" and node.target.name() in _LOOPS  # type: ignore[union-attr]
+
+    def replace(self, node: fx.Node) -> Any:
+        body, arguments = self.apply(example(node.args[0])), fx.map_arg(node.args[1:], self.read)
         kind = node.target.name()  # type: ignore[union-attr]
         if kind == "associative_scan":
             return self._prefixes(body, *arguments)
@@ -64,11 +61,11 @@ class _LoopRewriter(Rewriter):
         return [None if fake is None else next(final) for fake in results]
 
     def _zeros(self, fake: torch.Tensor, operands: Sequence[Any]) -> fx.Node:
-        """Dynamic sizes are computed from those of the loop's operands."""
+        """Zeros like `fake`. Its dynamic sizes are computed from those of the loop's operands."""
         return call_traced(self, lambda *_: torch.zeros(fake.shape, dtype=fake.dtype), *operands)
 
     def _prefixes(self, combine: fx.Graph, xs: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
-        """The running totals are carried apart from their stacks, or a gradient would keep the stacks of each trip."""
+        """An associative scan. The totals are carried apart from their stacks, or a gradient would save the stacks."""
         count = len(xs)
 
         def step(inner: GraphBuilder, i: fx.Node, carry: list[Any], captured: list[Any]) -> list[Any]:
@@ -89,13 +86,5 @@ class _LoopRewriter(Rewriter):
         i, *given = body.inputs(example([*carry, *captured]))
         following = step(body, i, given[: len(carry) - 1], given[len(carry) :])
         body.finish([call_traced(body, lambda k: k + 1, i), *following])
-        regions = [self.add("get_attr", name, attribute=part.graph) for name, part in (("test", test), ("body", body))]
-        arguments = (*regions, tuple(carry), tuple(captured))
-        return self.unpack(self.add("call_function", higher_order.while_loop, arguments, val=example(carry)))[1:]
-
-
-def with_counted_loops(graph: fx.Graph) -> fx.Graph:
-    if not any(map(_is_loop, all_nodes(graph))):
-        return graph
-    rewriter = _LoopRewriter()
-    return rewriter.finish(rewriter.run(graph))
+        loop = RegionCall(region_ops[torch.ops.higher_order.while_loop], (), [test.graph, body.graph], carry, captured)
+        return loop.add_to(self, example(carry))[1:]

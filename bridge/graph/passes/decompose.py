@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
+import cachetools
 import torch
 from torch import fx
 
 from bridge.adapters.torch import OpOverload, decompositions, is_composite, is_custom, schema, storage_key
 from bridge.errors import BridgeError, SourceLine, summary
-from bridge.graph.nodes import Rewriter, example, subgraph
+from bridge.graph.nodes import example
 from bridge.graph.passes.functionalize import WithoutMutation, functionalize
+from bridge.graph.passes.manager import PatternRewriter, run_graph_passes
 from bridge.graph.regions import region_ops
 from bridge.graph.tracing import Traced, signature_key, trace
 from bridge.ops.definition import bind
 
 aten = torch.ops.aten
-_MAX_CACHED = 4096
 _MAX_DEPTH = 24
 
 own_decompositions: dict[OpOverload, Callable[..., Any]] = {}
 """Decompositions that win over PyTorch's. One may return NotImplemented to leave a call to the next."""
 
-_cache: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
+_cache: cachetools.LRUCache[Hashable, Traced] = cachetools.LRUCache(4096)
 
 
 class UnsupportedOpsError(BridgeError):
-    """`missing` maps each op that cannot be lowered to the line that first uses it."""
+    """Some ops have no rule. `missing` maps each op that cannot be lowered to the line of its first use."""
 
     def __init__(self, missing: dict[str, SourceLine | None]) -> None:
         rows = [f"  {name}" + (f"\n    at {where}" if where else "") for name, where in missing.items()]
@@ -48,7 +47,7 @@ class _NoRuleError(Exception):
 
 
 class _DeclinedError(Exception):
-    pass
+    """A decomposition returned NotImplemented."""
 
 
 def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,44 +66,38 @@ def _candidates(op: OpOverload) -> list[Callable[..., Any]]:
     return [function for function in (own_decompositions.get(op), *theirs) if function]
 
 
-@dataclasses.dataclass
-class _Search:
+@dataclasses.dataclass(eq=False)
+class _Decompose(PatternRewriter):
+    name = "decompose"
     primitives: Container[Any]
-    missing: dict[str, SourceLine | None] = dataclasses.field(default_factory=dict)
+    missing: dict[str, SourceLine | None]
+    expanding: tuple[OpOverload, ...] = ()
+    """The ops whose decompositions this graph lies in, outermost first."""
 
+    def matches(self, node: fx.Node) -> bool:
+        op = node.target
+        if node.op != "call_function" or op in self.primitives or op in region_ops:
+            return False
+        return not (is_custom(op) or isinstance(op, WithoutMutation))
 
-class _Decomposer(Rewriter):
-    def __init__(self, search: _Search, expanding: tuple[OpOverload, ...]) -> None:
-        super().__init__()
-        self.search = search
-        self.expanding = expanding
-
-    def _rewritten(self, graph: fx.Graph, expanding: tuple[OpOverload, ...]) -> fx.Graph:
-        inner = _Decomposer(self.search, expanding)
-        return inner.finish(inner.run(graph))
-
-    def rewrite(self, node: fx.Node) -> Any:
-        if (inner := subgraph(node)) is not None:
-            return self.copy(node, self.read, attribute=self._rewritten(inner, self.expanding))
+    def replace(self, node: fx.Node) -> Any:
         target = node.target
-        is_kept = target in self.search.primitives or is_custom(target) or isinstance(target, WithoutMutation)
-        if node.op != "call_function" or is_kept or target in region_ops:
-            return super().rewrite(node)
         call = node.args, node.kwargs
         try:
             if target in (aten.as_strided.default, torch.ops.prims.as_strided.default):
                 call = self._on_whole_storage(node), {}
-            with _blaming(node):
-                expansion = self._expansion(target, *fx.map_arg(call, self._example))
+            expansion = self._expansion(target, *fx.map_arg(call, self._example))
             return expansion.inline(self, *fx.map_arg(call, self.read))
+        except BridgeError as error:
+            raise error.at(node.meta.get("line")) from error.__cause__
         except _NoRuleError as reason:
             if self.expanding:
                 raise _NoRuleError(str(reason) or f"it needs {_name(target)}") from None
-            self.search.missing.setdefault(_name(target) + (f" ({reason})" if str(reason) else ""), node.meta["line"])
-            return super().rewrite(node)
+            self.missing.setdefault(_name(target) + (f" ({reason})" if str(reason) else ""), node.meta["line"])
+            return self.copy(node, self.read)
 
     def _example(self, node: fx.Node) -> Any:
-        """A tensor keeps the strides that capture saw, whatever its decomposition gives: views depend on them."""
+        """The fake value to trace with. A tensor keeps the strides that capture saw, since views depend on them."""
         original = example(node)
         return original if isinstance(original, torch.Tensor) else example(self.read(node))
 
@@ -126,9 +119,8 @@ class _Decomposer(Rewriter):
         if not isinstance(op, OpOverload) or len(self.expanding) > _MAX_DEPTH or self.expanding.count(op) > 1:
             raise _NoRuleError
         signature = signature_key(args, kwargs)
-        key = signature and (op, own_decompositions.get(op), id(self.search.primitives), signature)
+        key = signature and (op, own_decompositions.get(op), id(self.primitives), signature)
         if key in _cache:
-            _cache.move_to_end(key)
             return _cache[key]
         reason = _NoRuleError()
         for function in _candidates(op):
@@ -141,8 +133,6 @@ class _Decomposer(Rewriter):
                 continue
             if key is not None:
                 _cache[key] = expansion
-                if len(_cache) > _MAX_CACHED:
-                    _cache.popitem(last=False)
             return expansion
         raise reason
 
@@ -156,7 +146,7 @@ class _Decomposer(Rewriter):
         graph, changed = functionalize(traced.graph)
         if changed:
             raise _NoRuleError("it changes an argument in place")
-        return Traced(self._rewritten(graph, (*self.expanding, op)), traced.structure)
+        return Traced(self.apply(graph, expanding=(*self.expanding, op)), traced.structure)
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:
@@ -167,29 +157,19 @@ def _is_view(part: Any, whole: Any) -> bool:
     return isinstance(whole, torch.Tensor) and part.dtype == whole.dtype and storage_key(part) == storage_key(whole)
 
 
-@contextlib.contextmanager
-def _blaming(node: fx.Node) -> Iterator[None]:
-    try:
-        yield
-    except BridgeError as error:
-        error.at(node.meta.get("line"))
-        raise
-
-
 def _name(target: Any) -> str:
     return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", str(target))
 
 
 def forget_expansions() -> None:
-    """Call when a rule or a decomposition is added, since cached expansions may hold the op."""
+    """Empty the cache of expansions. Call it after adding a rule or a decomposition, which outdates them."""
     _cache.clear()
 
 
 def decompose(graph: fx.Graph, primitives: Container[Any]) -> fx.Graph:
     """A functional graph in `primitives` and custom ops alone. Raises once, with every op that cannot get there."""
-    search = _Search(primitives)
-    decomposer = _Decomposer(search, ())
-    result = decomposer.finish(decomposer.run(graph))
-    if search.missing:
-        raise UnsupportedOpsError(search.missing)
+    step = _Decompose(primitives, {})
+    result = run_graph_passes(graph, [step])
+    if step.missing:
+        raise UnsupportedOpsError(step.missing)
     return result

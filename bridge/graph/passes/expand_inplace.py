@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from bridge.adapters.torch import OpOverload, schema
-from bridge.graph.nodes import Rewriter, all_nodes, example, subgraph
+from bridge.graph.nodes import example
+from bridge.graph.passes.manager import PatternRewriter
 from bridge.graph.tracing import call_traced
 from bridge.ops.definition import bind
 
@@ -73,13 +74,16 @@ def is_expanded(op: Any) -> bool:
     return op in _OVERRIDES or (is_for_each and not any(argument.is_out for argument in schema(op).arguments))
 
 
-class _Expander(Rewriter):
-    def rewrite(self, node: fx.Node) -> Any:
-        if (inner := subgraph(node)) is not None:
-            return self.copy(node, self.read, attribute=expand_inplace(inner))
+class ExpandInplace(PatternRewriter):
+    """The pass. It runs before functionalization, which knows only ops that change one tensor."""
+
+    name = "expand-inplace"
+
+    def matches(self, node: fx.Node) -> bool:
+        return is_expanded(node.target)
+
+    def replace(self, node: fx.Node) -> Any:
         op: Any = node.target
-        if not is_expanded(op):
-            return super().rewrite(node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         results = call_traced(self, _OVERRIDES.get(op) or _for_each(op), *args, **kwargs)
         if op in _IN_PLACE:
@@ -88,10 +92,3 @@ class _Expander(Rewriter):
         for result, fake in zip(results or (), example(node) or (), strict=True):
             result.meta["val"] = fake
         return results
-
-
-def expand_inplace(graph: fx.Graph) -> fx.Graph:
-    if not any(is_expanded(node.target) for node in all_nodes(graph)):
-        return graph
-    expander = _Expander()
-    return expander.finish(expander.run(graph))

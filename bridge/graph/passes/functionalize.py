@@ -20,7 +20,7 @@ from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree, sch
 from bridge.errors import BridgeError
 from bridge.graph import running_statistics
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
-from bridge.graph.passes.expand_inplace import expand_inplace
+from bridge.graph.passes.expand_inplace import ExpandInplace
 from bridge.graph.regions import RegionCall, region_call
 from bridge.graph.tracing import call_traced
 from bridge.ops.definition import bind, unbind, written_arguments
@@ -308,7 +308,7 @@ class _Functionalizer(Rewriter):
 
 def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
     """The graph without mutation, and the positions of the inputs it changed, whose new values follow its outputs."""
-    graph = expand_inplace(graph)
+    graph = ExpandInplace().apply(graph)
     if not has_mutation(graph):
         return graph, []
     rewriter = _Functionalizer()

@@ -1,11 +1,11 @@
-"""Spelling out what `torch.vmap`, autocast and `no_grad` do to the ops that run under them.
+"""Making explicit what `torch.vmap`, autocast and `no_grad` do to the ops that run under them.
 
 torch.export records only where such a mode starts and ends.
 """
 
 from __future__ import annotations
 
-import operator
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.adapters.torch_modes import mode_switch
-from bridge.graph.nodes import Rewriter, all_nodes, outputs, placeholders, subgraph
+from bridge.graph.nodes import interpret, outputs, placeholders, subgraph
+from bridge.graph.passes.manager import PatternRewriter
 from bridge.graph.tracing import call_traced
 
 
@@ -30,13 +31,25 @@ def _vmapped_spans(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     return spans
 
 
-class _ModeRemover(Rewriter):
-    def __init__(self, autocast: torch.dtype | None) -> None:
-        super().__init__()
-        self.autocast = [autocast]
-        self.no_grad = False
+def _call(node: Any, values: dict[fx.Node, Any]) -> Any:
+    return node.target(*fx.map_arg(node.args, values.__getitem__), **fx.map_arg(node.kwargs, values.__getitem__))
+
+
+@dataclasses.dataclass(eq=False)
+class InlineModes(PatternRewriter):
+    """The pass. `dtype` is that of the autocast which is on where the graph starts."""
+
+    name = "inline-modes"
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.autocast, self.no_grad = [self.dtype], False
         self.spans: dict[fx.Node, list[fx.Node]] = {}
         self.vmapped: set[fx.Node] = set()
+
+    def matches(self, node: fx.Node) -> bool:
+        return bool(self.dtype or mode_switch(node.target))
 
     def run(self, graph: fx.Graph) -> list[Any]:
         self.spans |= _vmapped_spans(graph)
@@ -60,13 +73,13 @@ class _ModeRemover(Rewriter):
         if (inner := subgraph(node)) is not None:
             if all(mode_switch(user.target) == "with autocast" for user in node.users):
                 return None
-            return self.copy(node, self.read, attribute=without_modes(inner, self.autocast[-1]))
+            return self.copy(node, self.read, attribute=self.apply(inner, dtype=self.autocast[-1]))
         if (switch := mode_switch(node.target)) is not None:
             return self._switch(switch, node)
         op = node.target
         is_cast = self.autocast[-1] and isinstance(op, OpOverload) and not is_custom(op)
         if not (is_cast and all(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(node.meta.get("val")))):
-            return super().rewrite(node)
+            return self.copy(node, self.read)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         return call_traced(self, self._casting()(lambda args, kwargs: op(*args, **kwargs)), args, kwargs)  # type: ignore[operator]
 
@@ -90,6 +103,7 @@ class _ModeRemover(Rewriter):
         return None
 
     def _retrace(self, span: Sequence[fx.Node]) -> None:
+        """Trace a `vmap` again, from its first mark to its last, this time down to the batched ops."""
         inside = set(span)
         inputs = list(dict.fromkeys(x for node in span for x in node.all_input_nodes if x not in inside))
         results = [node for node in span if not inside.issuperset(node.users)]
@@ -97,16 +111,7 @@ class _ModeRemover(Rewriter):
         def replay(*given: Any) -> list[Any]:
             values = dict(zip(inputs, given, strict=True))
             with self._casting():
-                for node in span:
-                    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                    values[node] = operator.call(node.target, *args, **kwargs)  # type: ignore[arg-type]
+                interpret(span, values, lambda node: _call(node, values))
             return [values[node] for node in results]
 
         self.values.update(zip(results, call_traced(self, replay, *map(self.read, inputs)), strict=True))
-
-
-def without_modes(graph: fx.Graph, autocast: torch.dtype | None = None) -> fx.Graph:
-    if autocast is None and not any(mode_switch(node.target) for node in all_nodes(graph)):
-        return graph
-    remover = _ModeRemover(autocast)
-    return remover.finish(remover.run(graph))

@@ -1,4 +1,4 @@
-"""Setting apart the ops and modules that the user wants kept whole."""
+"""Outlining the ops and modules that the user wants kept whole: each becomes a call of a graph of its own."""
 
 from __future__ import annotations
 
@@ -13,7 +13,17 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.errors import BridgeError
-from bridge.graph.nodes import GraphBuilder, ModuleCall, Rewriter, all_nodes, example, placeholders, subgraph
+from bridge.graph.nodes import (
+    GraphBuilder,
+    ModuleCall,
+    all_nodes,
+    example,
+    extract,
+    outputs,
+    placeholders,
+    subgraph,
+)
+from bridge.graph.passes.manager import PatternRewriter
 from bridge.ops.definition import bind
 
 _PACKET = type(torch.ops.aten.add)
@@ -33,6 +43,7 @@ def composite(whole: Whole, body: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
 
 
 def require_keepable(entries: object) -> None:
+    """Raise `BridgeError` unless `entries` is a valid value of the option `keep_whole`."""
     fix = 'list ATen ops, module classes, modules or names, as in [torch.ops.aten.gelu, nn.LayerNorm, "aten.softmax"]'
     if not isinstance(entries, list | tuple):
         raise BridgeError("keep_whole must be a list", fix=fix)
@@ -89,11 +100,17 @@ def _describe(owner: fx.Node | ModuleCall) -> Whole:
     return Whole(name, {key: value for key, value in given.items() if key[0] != "_" and _is_constant(value)})
 
 
-class _Outliner(Rewriter):
-    def __init__(self, entries: Sequence[Any]) -> None:
-        super().__init__()
-        self.entries = entries
-        self.groups: dict[fx.Node, tuple[fx.Node | ModuleCall, list[fx.Node]]] = {}
+@dataclasses.dataclass(eq=False)
+class Outline(PatternRewriter):
+    """The pass. Each op and each call of a module that `entries` name becomes a call of `composite`."""
+
+    name = "outline"
+    entries: Sequence[Any]
+    groups: dict[fx.Node, tuple[Any, list[fx.Node]]] = dataclasses.field(default_factory=dict, init=False)
+    """For each node to outline, the op or the module call that it belongs to, and all the nodes of that."""
+
+    def matches(self, node: fx.Node) -> bool:
+        return bool(self.entries) and node.op == "call_function" and self._owner(node) is not None
 
     def _owner(self, node: fx.Node) -> fx.Node | ModuleCall | None:
         if node.target is operator.getitem:
@@ -111,13 +128,7 @@ class _Outliner(Rewriter):
                 self.groups.update(dict.fromkeys(group, (owner, group)))
         return super().run(graph)
 
-    def rewrite(self, node: fx.Node) -> Any:
-        if (inner := subgraph(node)) is not None:
-            if all(user in self.groups for user in node.users):
-                return None
-            return self.copy(node, self.read, attribute=outline(inner, self.entries))
-        if node not in self.groups:
-            return super().rewrite(node)
+    def replace(self, node: fx.Node) -> Any:
         owner, group = self.groups[node]
         if node is group[-1]:
             self._outline(owner, group)
@@ -131,35 +142,20 @@ class _Outliner(Rewriter):
             # What the module was called with comes before its weights.
             weights = set(placeholders(group[0].graph)) - {inputs[0]} if inputs else set()
             inputs = sorted(dict.fromkeys(inputs), key=weights.__contains__)
-        body = GraphBuilder(group[0].meta)
-        given = body.inputs(example(inputs))
-        values: dict[fx.Node, Any] = dict(zip(inputs, given, strict=True))
-        if isinstance(owner, fx.Node):
-            # An op has an operand for each tensor in its schema, even if it is given one twice, and all its results.
-            remaining = iter(given)
-            call = body.copy(owner, lambda _: next(remaining))
-            returned = pytree.tree_leaves(body.unpack(call))
+            results = returned = [node for node in group if not inside.issuperset(node.users)]
+            graph = extract([*filter(subgraph, used), *group], inputs, results)
         else:
-            values.update((x, body.copy(x, values.get)) for x in dict.fromkeys(used) if subgraph(x) is not None)
-            for node in group:
-                values[node] = body.copy(node, values.__getitem__)
-            results = [node for node in group if not inside.issuperset(node.users)]
-            returned = [values[node] for node in results]
-        present = [value for value in returned if value is not None]
-        holder = self.add("get_attr", "whole", attribute=body.finish(present))
+            # An op has an operand for each tensor in its schema, even if it is given one twice, and all its results.
+            body = GraphBuilder(owner.meta)
+            remaining = iter(body.inputs(example(inputs)))
+            returned = pytree.tree_leaves(body.unpack(body.copy(owner, lambda _: next(remaining))))
+            graph = body.finish(list(filter(None, returned)))
+        holder = self.add("get_attr", "whole", attribute=graph)
         arguments = (_describe(owner), holder, [self.read(x) for x in inputs])
-        parts = iter(self.unpack(self.add("call_function", composite, arguments, val=example(present))))
+        parts = iter(self.unpack(self.add("call_function", composite, arguments, val=example(outputs(graph)))))
         made = [None if value is None else next(parts) for value in returned]
         if isinstance(owner, ModuleCall):
             self.values.update(zip(results, made, strict=True))
         else:
             self.values[owner] = made if isinstance(example(owner), list | tuple) else made[0]
             self.values.update((node, made[node.args[1]]) for node in group[1:])  # type: ignore[index]
-
-
-def outline(graph: fx.Graph, entries: Sequence[Any]) -> fx.Graph:
-    """The graph with a call of `composite` for each op and each call of a module that `entries` name."""
-    if not entries:
-        return graph
-    outliner = _Outliner(entries)
-    return outliner.finish(outliner.run(graph))
