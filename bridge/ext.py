@@ -8,7 +8,8 @@ from bridge.autodiff.activity import Activity, analyze_activity, region_activiti
 from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
 from bridge.autodiff.scopes import Scope
 from bridge.autodiff.tape import Reversal, reverse_branches
-from bridge.capture.control_flow.rehearsal import rehearse
+from bridge.capture.control_flow.closure_conversion import rehearse
+from bridge.capture.control_flow.primitives import call_region_op
 from bridge.errors import bridge_error_like, hide_frames, user_line, warn
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
 from bridge.graph.regions import RegionCall, RegionOp, region_call, register_region_op, trip_count
@@ -58,6 +59,7 @@ __all__ = [
     "bridge_error_like",
     "build_op",
     "call_jax",
+    "call_region_op",
     "call_traced",
     "cast",
     "check",

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -122,13 +122,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def keeping_custom_ops() -> Iterator[None]:
+def keeping_custom_ops(region_ops: Iterable[Any]) -> Iterator[None]:
     """Stop FX from deleting a custom op whose results are unused: it may log, draw or consume something.
 
-    Regions stay too, since they may change a tensor in place, and so do the marks around a `vmap`.
+    The `region_ops` stay too, since they may change a tensor in place, and so do the marks around a `vmap`.
     """
     kept = torch.fx.node._side_effectful_functions
-    added = {*custom_ops(), torch.ops.higher_order.cond, torch.ops.higher_order.while_loop, *VMAP_MARKS} - kept
+    added = {*custom_ops(), *region_ops, *VMAP_MARKS} - kept
     kept.update(added)
     try:
         yield

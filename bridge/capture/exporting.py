@@ -22,6 +22,7 @@ from bridge.capture.modes.recording import recording
 from bridge.errors import warn
 from bridge.graph.nodes import SYMBOLIC, from_module
 from bridge.graph.passes.functionalize import reshaped_input_error
+from bridge.graph.regions import region_ops
 from bridge.graph.running_statistics import cumulative_averages
 from bridge.support.timing import stage
 
@@ -94,7 +95,7 @@ def capture(
     def export(*, with_gradients: bool) -> torch.export.ExportedProgram:
         with (
             explaining_failures(),
-            keeping_custom_ops(),
+            keeping_custom_ops(region_ops),
             looping_tree_scans(),
             torch.inference_mode(False),
         ):

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from torch_mlir import ir
 
+from bridge.adapters.torch_regions import RegionOperator
 from bridge.errors import BridgeError
 from bridge.graph.nodes import GraphBuilder, Rewriter, example, outputs
 from bridge.ops.linearity import BRANCH_OPS
@@ -30,9 +31,7 @@ class RegionOp:
     """
 
     name: str
-    """The op's name in messages."""
-    target: Any
-    """The target of its FX nodes: one of PyTorch's higher-order ops."""
+    """An identifier that no other region op has. Otherwise making the record raises `BridgeError`."""
     evaluate: Callable[[RegionCall], Sequence[Any]]
     """Runs a call whose regions are functions, and returns its results. It may read the operands and the results of
     tests as Python numbers. All other values it only passes on, since they may be a backend's arrays or FX nodes."""
@@ -53,6 +52,14 @@ class RegionOp:
     returns the results of a call that it built in its place, or else None, and then `Reversal.residuals`."""
     ir_ops: Mapping[str, Callable[[ir.Operation], list[ir.Value]]] = dataclasses.field(default_factory=dict)
     """The MLIR ops with regions that `lower` builds, by name, each with a function that builds its StableHLO form."""
+
+    target: Any = None
+    """The target of its FX nodes: one of PyTorch's higher-order ops, or by default a new one."""
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier() or any(self.name == op.name for op in region_ops.values()):
+            raise BridgeError(f"a region op cannot be named {self.name!r}", fix="use an identifier that no other has")
+        object.__setattr__(self, "target", self.target or RegionOperator(f"bridge_{self.name}", self.parse))
 
     def parse(self, args: Sequence[Any]) -> RegionCall:
         """Sort the arguments of a node of this op into their groups."""
@@ -106,9 +113,7 @@ region_ops: dict[Any, RegionOp] = {}
 
 
 def register_region_op(op: RegionOp) -> RegionOp:
-    """Make a region op known to the whole compiler, and return it. Raises `BridgeError` if its name is taken."""
-    if any(op.name == other.name or op.target is other.target for other in region_ops.values()):
-        raise BridgeError(f"the region op {op.name} is registered already", fix="register each region op once")
+    """Make a region op known to the whole compiler, and return it. Programs use it through `call_region_op`."""
     region_ops[op.target] = op
     BRANCH_OPS.update(() if op.has_carries else op.ir_ops)
     return op

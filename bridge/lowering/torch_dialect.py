@@ -13,6 +13,7 @@ from torch_mlir import ir
 from bridge.adapters.fx_importer import REGION_TARGETS, import_to_torch_dialect
 from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import subgraph
+from bridge.graph.regions import region_ops
 from bridge.ir.context import diagnostic_error
 
 _FIX = "use the stablehlo stage"
@@ -37,7 +38,8 @@ def _as_module(graph: fx.Graph, numbers: Iterator[int]) -> fx.GraphModule:
         elif node.target is torch.ops.bridge.counting.default:
             new.target = torch.ops.aten.lt.Tensor
         elif node.target not in REGION_TARGETS and any(map(subgraph, node.all_input_nodes)):
-            raise BridgeError(f"the Torch dialect has no {node.target}", fix=_FIX).at(node.meta.get("line"))
+            name = region_ops[node.target].name if node.target in region_ops else node.target
+            raise BridgeError(f"the Torch dialect has no {name}", fix=_FIX).at(node.meta.get("line"))
     return fx.GraphModule(root, copy)
 
 

@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from bridge.adapters.torch import is_transforming, pytree
 from bridge.adapters.torch_scan import combining_rows, replacing_tree_scan, unrolled_tree_scan
 from bridge.capture.context import is_capturing
+from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import for_loop
-from bridge.capture.control_flow.rehearsal import rehearse
 from bridge.errors import BridgeError
 
 Tree = TypeVar("Tree")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,17 +10,18 @@ import torch
 
 from bridge.adapters.torch import is_tracing, pytree
 from bridge.capture.context import is_capturing
-from bridge.capture.control_flow.rehearsal import Region, Tensors, capture_cond, capture_while
+from bridge.capture.control_flow.closure_conversion import Region, Tensors, capture_region_op
 from bridge.errors import BridgeError
+from bridge.graph.regions import RegionCall, RegionOp, region_ops
 from bridge.ir.dtypes import describe
 from bridge.ops.effects import counting
 
 Carry = TypeVar("Carry")
 
 
-def _in_foreign_trace() -> bool:
-    """Inside `torch.cond`, `torch.compile` or someone else's `torch.export`, only PyTorch's public ops will do."""
-    return torch.compiler.is_dynamo_compiling() or is_tracing()
+def in_foreign_trace() -> bool:
+    """Whether Dynamo or someone else's `torch.export` is tracing. Then only PyTorch's public region ops will do."""
+    return not is_capturing() and (torch.compiler.is_dynamo_compiling() or is_tracing())
 
 
 def _as_tensor(value: Any, role: str) -> torch.Tensor:
@@ -32,6 +34,14 @@ def _as_tensor(value: Any, role: str) -> torch.Tensor:
     if isinstance(value, (float, torch.SymFloat)):
         return torch.scalar_tensor(value)  # type: ignore[arg-type]
     raise BridgeError(f"{role} holds a {type(value).__name__}", fix="use tensors and numbers, or pytrees of them")
+
+
+def as_integer(value: Any, role: str) -> torch.Tensor:
+    """`value` as a 0-d tensor. Raises `BridgeError`, naming its `role`, unless it is one integer."""
+    tensor = _as_tensor(value, role)
+    if tensor.ndim or tensor.dtype.is_floating_point or tensor.dtype.is_complex:
+        raise BridgeError(f"{role} is {describe(tensor.shape, tensor.dtype)}", fix="pass one integer")
+    return tensor
 
 
 def _flatten(tree: Any, role: str) -> tuple[Tensors, Any]:
@@ -77,43 +87,73 @@ def _like(result: Any, model: tuple[Tensors, Any], cause: str) -> Tensors:
     return tensors
 
 
+def call_region_op(
+    op: RegionOp, regions: Sequence[Region], operands: Sequence[Any] = (), carries: Sequence[torch.Tensor] = ()
+) -> Tensors:
+    """Use a registered region op in a program: evaluate it in eager, and record it during capture.
+
+    Each region is a Python function that takes the carries, may close over any other tensors, and returns a tuple of
+    tensors. So does this. Raises `BridgeError` inside `torch.compile`, `torch.cond` or a `torch.export` of your own.
+    """
+    if in_foreign_trace():
+        cause = f"{op.name} cannot be traced by torch.compile, torch.cond or torch.export"
+        raise BridgeError(cause, fix="use bridge.compile or bridge.export, and bridge.cond around it")
+    if is_capturing():
+        return capture_region_op(op, operands, regions, tuple(carries))
+    # As in a captured region, no result shares memory with an input, and a change to a carry stays inside.
+    copying = [lambda *values, region=region: _copies(pytree.tree_leaves(region(*values))) for region in regions]
+    return tuple(op.evaluate(RegionCall(op, operands, copying, _copies(carries), ())))
+
+
+def call_branches(op: RegionOp, selector: torch.Tensor, branches: Sequence[Region], operands: Sequence[Any]) -> Any:
+    """`call_region_op` for an op that runs one of `branches` on `operands`. They return pytrees that must agree."""
+    model: list[tuple[Tensors, Any]] = []
+
+    def run(position: int) -> Tensors:
+        result = branches[position](*operands)
+        if position == 0 or not model:
+            model[:] = [_flatten(result, "a result")]
+            return model[0][0]
+        return _like(result, model[0], "one branch returns {} and the other {}")
+
+    regions = [functools.partial(run, position) for position in range(len(branches))]
+    return _unflatten(call_region_op(op, regions, [selector]), model[0][1])
+
+
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any] | None = None, operands: Sequence[Any] = ()
 ) -> Any:
     """`true_fn(*operands) if pred else false_fn(*operands)`, decided at run time.
 
-    A branch may return its input. With no `false_fn`, the operands come back: one alone, several as a tuple.
+    `pred` is a bool or a tensor of one element. A branch may close over tensors, and may return its input. With no
+    `false_fn`, the operands come back: one alone, several as a tuple. Capture raises `BridgeError` if the branches'
+    results differ in structure, shapes or dtypes.
     """
     if not isinstance(operands, (tuple, list)):
         raise BridgeError("the operands of cond must be a tuple", fix="write (x,) for a single one")
     otherwise = false_fn or (lambda *same: same[0] if len(same) == 1 else same or None)
-    if isinstance(pred, (bool, int)) or not (is_capturing() or _in_foreign_trace()):
+    if isinstance(pred, (bool, int)) or not (is_capturing() or in_foreign_trace()):
         chosen = true_fn if (pred if isinstance(pred, int) else _truth(pred, "the predicate")) else otherwise
         tensors, structure = _flatten(chosen(*operands), "a result")
         return _unflatten(_copies(tensors), structure)
     predicate = _truth(pred, "the predicate")
-    if not is_capturing():
+    if is_capturing():
+        return call_branches(region_ops[torch.ops.higher_order.cond], predicate, (true_fn, otherwise), operands)
 
-        def copying(branch: Region) -> Region:
-            return lambda: pytree.tree_map(lambda leaf: _as_tensor(leaf, "a result").clone(), branch(*operands))
+    def copying(branch: Region) -> Region:
+        return lambda: pytree.tree_map(_contiguous_copy, branch(*operands))
 
-        return torch.cond(predicate, copying(true_fn), copying(otherwise), ())
-    model: list[tuple[Tensors, Any]] = []
+    return torch.cond(predicate, copying(true_fn), copying(otherwise), ())
 
-    def first() -> Tensors:
-        model[:] = [_flatten(true_fn(*operands), "a result")]
-        return model[0][0]
 
-    def second() -> Tensors:
-        return _like(otherwise(*operands), model[0], "one branch returns {} and the other {}")
-
-    return _unflatten(capture_cond(predicate, (first, second)), model[0][1])
+def _contiguous_copy(leaf: Any) -> torch.Tensor:
+    return _as_tensor(leaf, "a result").clone(memory_format=torch.contiguous_format)
 
 
 def _run_loop(test: Region, body: Region, carry: Tensors) -> Tensors:
     if is_capturing():
-        return capture_while(test, body, carry)
-    if _in_foreign_trace():
+        return capture_region_op(region_ops[torch.ops.higher_order.while_loop], (), (test, body), carry)
+    if in_foreign_trace():
         return tuple(torch.while_loop(test, lambda *values: _copies(body(*_copies(values))), _copies(carry)))
     carry = _copies(carry)  # As in a region, a change in place reaches nothing but the carry.
     while test(*carry):
@@ -140,15 +180,13 @@ def for_loop(count: int | torch.Tensor, body: Callable[[torch.Tensor, Carry], Ca
 
     `i` is a 0-d int64 tensor, or a symbolic int inside `torch.cond`, `torch.while_loop` and `torch.compile`.
     """
-    limit = _as_tensor(count, "the count")
-    if limit.ndim or limit.dtype.is_floating_point or limit.dtype.is_complex:
-        raise BridgeError(f"the count is {describe(limit.shape, limit.dtype)}", fix="pass one integer")
+    limit = as_integer(count, "the count")
     limit = limit.clone() if limit is count else limit  # As with `range`, the body cannot change it.
     model = start, structure = _flatten(carry, "the carry")
 
     def trip(i: torch.Tensor, *values: torch.Tensor) -> Tensors:
         # Dynamo indexes with a symbolic int, but not with a 0-d tensor.
-        index: Any = i.item() if _in_foreign_trace() and not is_capturing() else i
+        index: Any = i.item() if in_foreign_trace() else i
         return (i + 1, *_like(body(index, _unflatten(values, structure)), model, _CARRY_CHANGED))
 
     results = _run_loop(lambda i, *_: counting(i, limit), trip, (torch.zeros((), dtype=torch.int64), *start))

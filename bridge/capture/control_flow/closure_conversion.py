@@ -6,10 +6,12 @@ trace that follows recognises them by identity, so the user's closures need no r
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from bridge.adapters.torch import (
@@ -27,6 +29,7 @@ from bridge.capture.context import context
 from bridge.capture.guards.state import refusing_assignments
 from bridge.capture.modes.recording import recording, stand_in
 from bridge.graph.nodes import SYMBOLIC
+from bridge.graph.regions import RegionCall, RegionOp
 
 Tensors = tuple[torch.Tensor, ...]
 Region = Callable[..., Any]
@@ -109,16 +112,15 @@ def _free_values(regions: Sequence[Region], arguments: Tensors) -> tuple[Any, ..
     return (*tensors, *(known[symbol] for symbol in sorted(free.symbols & known.keys(), key=str)))
 
 
-def _within_rehearsal(regions: Sequence[Region], arguments: Tensors) -> Tensors | None:
-    """A region inside one that is being rehearsed needs only to be rehearsed too."""
-    free = context.rehearsal
-    return None if free is None else tuple(map(unknown_like, _rehearse(regions, arguments, free)))
-
-
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch wants both branches, and each trip, to agree on strides and offsets."""
+    """The tensor in the one layout on which all branches and trips agree. PyTorch compares even a size 1's stride."""
     offset = tensor.storage_offset()
-    is_plain = isinstance(offset, int) and offset == 0 and tensor.is_contiguous()
+    is_plain = isinstance(offset, int) and offset == 0 and tensor.is_contiguous() and not tensor.is_conj()
+    if is_plain and not any(isinstance(size, int) and size < 2 for size in tensor.shape):
+        return tensor
+    with off_the_record():
+        strides = tensor.new_empty(tensor.shape).stride()
+    is_plain = is_plain and all(map(statically_known_true, map(operator.eq, strides, tensor.stride())))
     return tensor if is_plain else tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -130,23 +132,16 @@ def _traced(region: Region, count: int) -> Region:
     return run
 
 
-def capture_cond(predicate: torch.Tensor, branches: tuple[Region, Region]) -> Tensors:
-    """Each branch takes no arguments and returns a tuple of tensors."""
-    _ = predicate.ndim  # Shows the predicate to a rehearsal.
-    if (rehearsed := _within_rehearsal(branches, ())) is not None:
-        return rehearsed
-    free = _free_values(branches, ())
+def capture_region_op(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
+    """Record a call of `op`. Each region takes the carries alone; what else it uses becomes a capture."""
+    if (free := context.rehearsal) is not None:  # Inside a region that is being rehearsed, a rehearsal is enough.
+        free.note_used(operands)
+        return tuple(map(unknown_like, _rehearse(regions, carries, free)))
+    carries = tuple(map(_plain, carries))
+    traced = [_traced(region, len(carries)) for region in regions]
+    call = RegionCall(op, operands, traced, carries, _free_values(regions, carries))
     with below_autograd():
-        return tuple(torch.ops.higher_order.cond(predicate, _traced(branches[0], 0), _traced(branches[1], 0), free))
-
-
-def capture_while(test: Region, body: Region, carry: Tensors) -> Tensors:
-    if (rehearsed := _within_rehearsal([test, body], carry)) is not None:
-        return rehearsed
-    carry = tuple(map(_plain, carry))
-    free, count = _free_values([test, body], carry), len(carry)
-    with below_autograd():
-        return tuple(torch.ops.higher_order.while_loop(_traced(test, count), _traced(body, count), carry, free))
+        return tuple(op.target(*call.args))
 
 
 def rehearse(function: Callable[[], Any]) -> Any:
