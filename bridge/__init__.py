@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from bridge.device.registration import register_device
     from bridge.ir.passes import register_pass
     from bridge.lowering.implementations import register_builder, register_jax, register_kernel, register_lowering
+    from bridge.regions.switch import switch
     from bridge.runtime.mesh import Mesh
 
 # Names load on first use, so that the command line can answer --help without importing torch.
@@ -41,6 +42,7 @@ _HOMES = {
     "bridge.device.registration": ("register_device",),
     "bridge.ir.passes": ("register_pass",),
     "bridge.lowering.implementations": ("register_builder", "register_jax", "register_kernel", "register_lowering"),
+    "bridge.regions.switch": ("switch",),
     "bridge.runtime.mesh": ("Mesh",),
 }
 _SUBMODULES = ("backends", "dynamo", "ext", "hlo", "kernels")

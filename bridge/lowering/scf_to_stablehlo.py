@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch_mlir import ir
 
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.graph.regions import region_ops
 from bridge.ir.context import before
+from bridge.ir.dtypes import torch_dtype
 from bridge.ir.passes import register_pass
 from bridge.ir.walk import replace, set_operands, terminator, walk
 
@@ -38,16 +40,26 @@ def _same_value(op: ir.Operation) -> list[ir.Value]:
 
 def _constant(op: ir.Operation) -> list[ir.Value]:
     value = op.attributes["value"]
+    if isinstance(op.result.type, ir.IndexType):
+        return [hlo.constant(value.value).value]
     if not isinstance(op.result.type, ir.RankedTensorType):
         value = ir.DenseElementsAttr.get_splat(ir.RankedTensorType.get([], op.result.type), value)
     return [hlo.create("constant", value.type, [], value=value).value]
 
 
-# MLIR's canonicalizer turns some scf ops into the two from arith.
+def _index_cast(op: ir.Operation) -> list[ir.Value]:
+    """An index becomes an int64."""
+    kind = getattr(op.result.type, "element_type", op.result.type)
+    dtype = torch.int64 if isinstance(kind, ir.IndexType) else torch_dtype(kind)
+    return [hlo.convert(as_tensor(op.operands[0]), dtype).value]
+
+
+# MLIR's canonicalizer turns some scf ops into `arith.constant` and `arith.select`.
 _CONVERSIONS: dict[str, Callable[[ir.Operation], list[ir.Value]]] = {
     "tensor.extract": _same_value,
     "tensor.from_elements": _same_value,
     "arith.constant": _constant,
+    "arith.index_cast": _index_cast,
     "arith.select": lambda op: [hlo.select(*map(as_tensor, op.operands)).value],
 }
 
@@ -60,7 +72,8 @@ def scf_to_stablehlo(module: ir.Operation) -> None:
     for op in ops:
         if op.name == "scf.for":
             counter = op.regions[0].blocks[0].arguments[0]
-            counter.set_type(ir.RankedTensorType.get([], counter.type))
+            kind = ir.IntegerType.get_signless(64) if isinstance(counter.type, ir.IndexType) else counter.type
+            counter.set_type(ir.RankedTensorType.get([], kind))
     for op in ops:
         with before(op):
             converted = conversions[op.name](op)
