@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch_mlir import ir
 
 from bridge.adapters.mlir import stablehlo
 from bridge.hlo.regions import Body, results_of, scalar_region
@@ -50,6 +51,12 @@ def reduce(name: str, x: Tensor, dims: Sequence[int]) -> Tensor:
     return reduce_many([x], [identity(name, x.dtype)], dims, lambda a, b: [combine(name, a, b)])[0]
 
 
+def full_precision(dtype: torch.dtype) -> dict[str, ir.Attribute]:
+    """The attribute that keeps a GPU from rounding the float32 operands of a product to TF32. A CPU ignores it."""
+    highest = ir.ArrayAttr.get([stablehlo.PrecisionAttr.get("HIGHEST")] * 2)
+    return {"precision_config": highest} if dtype.to_real() is torch.float32 else {}
+
+
 def dot(
     a: Tensor,
     b: Tensor,
@@ -62,4 +69,6 @@ def dot(
     for side in (0, 1):
         shape += [size for dim, size in enumerate(shapes[side]) if dim not in (*contract[side], *batch[side])]
     numbers = stablehlo.DotDimensionNumbers.get(list(batch[0]), list(batch[1]), list(contract[0]), list(contract[1]))
-    return create("dot_general", tensor_type(shape, a.dtype), [a, b], dot_dimension_numbers=numbers)
+    return create(
+        "dot_general", tensor_type(shape, a.dtype), [a, b], dot_dimension_numbers=numbers, **full_precision(a.dtype)
+    )

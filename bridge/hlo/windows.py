@@ -8,6 +8,7 @@ import numpy as np
 from torch_mlir import ir
 
 from bridge.adapters.mlir import stablehlo
+from bridge.hlo.reductions import full_precision
 from bridge.hlo.regions import Body, results_of, scalar_region
 from bridge.hlo.shapes import pad
 from bridge.hlo.tensor import Number, Shape, Tensor, constant, create, create_op, is_static, tensor_type
@@ -42,6 +43,7 @@ def convolution(
         dimension_numbers=stablehlo.ConvDimensionNumbers.get(0, 1, spatial, 1, 0, spatial, 0, 1, spatial),
         feature_group_count=groups,
         batch_group_count=1,
+        **full_precision(x.dtype),
     )
 
 

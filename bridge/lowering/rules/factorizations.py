@@ -21,6 +21,7 @@ from bridge.lowering.table import rule
 from bridge.ops.effects import check
 
 
+@jax.default_matmul_precision("highest")
 def _mapped(function: Callable[..., Any], batch: Shape, out: Sequence[Spec], *operands: Tensor) -> list[Tensor]:
     """`function` for each index of `batch`, with which the shape of every operand and result starts."""
     if is_empty(operands[0]) or any(0 in spec.type.shape for spec in out):
@@ -97,9 +98,10 @@ def _unpack_lu(out: Sequence[Spec], factors: Tensor, pivots: Tensor, data: bool,
         p = _identity(out[0])
     elif permutes:
         size = factors.shape[-2]
-        check((pivots >= 1) & (pivots <= hlo.as_tensor(size, pivots.dtype)), "pivot {} is out of range", value=pivots)
+        is_inside = (pivots >= 1) & (pivots <= hlo.as_tensor(size, pivots.dtype))
+        check(is_inside, "pivot {} is out of range", value=pivots)
         permutation = functools.partial(algorithms.permutation, size=size, dtype=numpy_dtype(p.dtype))  # type: ignore[arg-type]
-        (p,) = _mapped(permutation, pivots.shape[:-1], out[:1], pivots)
+        (p,) = _mapped(permutation, pivots.shape[:-1], out[:1], hlo.select(is_inside, pivots, 1))
     if data:
         rank = factors.ndim
         is_below = hlo.iota(factors.shape, rank - 2) > hlo.iota(factors.shape, rank - 1)

@@ -1,4 +1,8 @@
-"""Reading and writing by index. XLA clamps an index that is out of range, so each one is checked first."""
+"""Reading and writing by index.
+
+Each index is checked. A program runs on after a failed check, so a bad index is also replaced by one in range: XLA
+would clamp it, but other consumers of StableHLO would read out of bounds.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +22,16 @@ from bridge.ops.effects import check
 
 
 def checked(index: Size, size: Size, dim: int, *, wraps: bool = True) -> Any:
-    """An index counted from the front, after a run-time check of its range."""
+    """An index counted from the front, after a run-time check of its range; 0 where that fails."""
     if isinstance(index, int) and isinstance(size, int) and -size <= index < size:
         return index % size
     index = hlo.as_tensor(index, torch.int64)
     message = f"index {{}} is out of bounds for dimension {dim}" + (
         f" with size {size}" if isinstance(size, int) else ""
     )
-    check((index >= (-size if wraps else 0)) & (index < size), message, value=index, error=IndexError)
-    return hlo.select(index < 0, index + size, index) if wraps else index
+    is_inside = (index >= (-size if wraps else 0)) & (index < size)
+    check(is_inside, message, value=index, error=IndexError)
+    return hlo.select(is_inside, hlo.select(index < 0, index + size, index) if wraps else index, 0)
 
 
 @rule(aten.select.int)
@@ -103,7 +108,7 @@ def _dealt(values: Tensor, mask: Tensor, dim: int, rank: int) -> Tensor:
     check(hlo.compare("EQ", chosen, count), "shape mismatch: the mask selects {} places", value=chosen)
     if is_empty(values, mask):
         return hlo.constant(0)
-    ranks = hlo.binary("maximum", hlo.cumulative("add", flat, 0) - 1, 0)
+    ranks = hlo.binary("maximum", hlo.binary("minimum", hlo.cumulative("add", flat, 0), count) - 1, 0)
     return hlo.reshape(hlo.take(values, ranks, dim), (*shape[:dim], *mask.shape, *shape[dim + 1 :]))
 
 
