@@ -9,7 +9,10 @@ from bridge.ext import ir
 
 @torch.library.custom_op("dsp::fir", mutates_args=())
 def fir(signal: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
-    """A causal filter: `out[t]` is the sum of `taps[k] * signal[t - k]`."""
+    """Filter `signal` along its last dimension: `out[t]` is the sum of `taps[k] * signal[t - k]`.
+
+    Raises a `BridgeError` unless `taps` is a vector and both have one floating-point dtype.
+    """
     _verify_fir(signal, taps)
     windows = torch.nn.functional.pad(signal, (len(taps) - 1, 0)).unfold(-1, len(taps), 1)
     return windows @ taps.flip(0)
@@ -17,7 +20,7 @@ def fir(signal: torch.Tensor, taps: torch.Tensor) -> torch.Tensor:
 
 @torch.library.custom_op("dsp::decimate", mutates_args=())
 def decimate(signal: torch.Tensor, factor: int) -> torch.Tensor:
-    """Every `factor`-th sample, from the first."""
+    """Keep every `factor`-th sample of `signal`, from the first. A `factor` below 1 raises a `BridgeError`."""
     _verify_decimate(signal, factor)
     return signal[..., ::factor].clone(memory_format=torch.contiguous_format)
 

@@ -5,12 +5,15 @@ Pauli word and the most significant bit of an index.
 """
 
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from bridge import ext
 from dialects.quantum import devices, nn, pipeline
 from dialects.quantum.drawing import draw
 from dialects.quantum.functions import (
     GATE_FUNCTIONS,
+    Register,
     adjoint,
     alloc,
     counts,
@@ -32,8 +35,9 @@ from dialects.quantum.functions import (
 ext.hide_frames(os.path.dirname(__file__))
 ext.register_drawer("quantum", draw)
 
-h, x, y, z, s, t, sx = (GATE_FUNCTIONS[name] for name in ("h", "x", "y", "z", "s", "t", "sx"))
-cnot, cz, swap, toffoli, cswap = (GATE_FUNCTIONS[name] for name in ("cnot", "cz", "swap", "toffoli", "cswap"))
-rx, ry, rz, phase, rot = (GATE_FUNCTIONS[name] for name in ("rx", "ry", "rz", "phase", "rot"))
-crx, cry, crz, cphase = (GATE_FUNCTIONS[name] for name in ("crx", "cry", "crz", "cphase"))
-rxx, ryy, rzz = (GATE_FUNCTIONS[name] for name in ("rxx", "ryy", "rzz"))
+globals().update(GATE_FUNCTIONS)
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Callable[..., Register]:
+        """Tells a type checker of the gates' functions, which come from their records."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,9 +13,10 @@ import torch
 import bridge
 from bridge import BridgeError, ext
 from dialects.quantum.ir import ops, validation
-from dialects.quantum.ir.gates import GATES, Gate
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import Gate
 from dialects.quantum.ir.register import REUSE_FIX, Layout
-from dialects.quantum.reference import tape
+from dialects.quantum.reference import kernels, tape  # noqa: F401  Importing `kernels` gives the ops theirs.
 
 Register: TypeAlias = torch.Tensor
 Wire: TypeAlias = int | torch.Tensor
@@ -29,8 +31,8 @@ def _is_eager(q: object) -> bool:
     return not torch.compiler.is_dynamo_compiling() and type(q) is torch.Tensor and not ext.is_tracing()
 
 
-def _live(q: Any, consumer: str | None = None) -> Register:
-    """`q`, which must be a register that no op has consumed. The compiler makes that check for captured programs."""
+def _unconsumed(q: Any, consumer: str | None = None) -> Register:
+    """Return `q` after checking, in eager, that no op has consumed it. With `consumer`, mark it as consumed."""
     if not isinstance(q, torch.Tensor):
         fix = "unpack it, as in `q, bit = qu.measure(q, 0)`" if isinstance(q, tuple) else "pass the register first"
         raise BridgeError(f"a {type(q).__name__} is not a register", fix=fix)
@@ -44,13 +46,14 @@ def _live(q: Any, consumer: str | None = None) -> Register:
 
 
 def _consuming(name: str, q: Register, *args: Any) -> Any:
+    """Call the op `name`, and mark `q` as consumed by it."""
     op = getattr(torch.ops.quantum, name).default
-    _live(q)
-    if name in ops.unitary_parameters and _is_eager(q) and tape.record(name, ext.bind(op, (q, *args), {})):
+    _unconsumed(q)
+    if name in ops.UNITARIES and _is_eager(q) and tape.record(name, ext.bind(op, (q, *args), {})):
         result = q.clone()  # Recording here, above autograd, keeps the angles' history.
     else:
         result = op(q, *args)
-    _live(q, name)
+    _unconsumed(q, name)
     return result
 
 
@@ -66,6 +69,7 @@ def _integer(number: Any, role: str) -> Any:
 
 
 def wire_list(wires: Any) -> list[Any]:
+    """One wire or several as a list of integers, symbolic where they are known only at run time."""
     is_one = wires.ndim == 0 if isinstance(wires, torch.Tensor) else not isinstance(wires, Iterable)
     return [_integer(wire, "a wire") for wire in ([wires] if is_one else wires)]
 
@@ -90,13 +94,32 @@ def _tensor(values: Any, role: str, dtype: torch.dtype) -> torch.Tensor:
 
 
 def alloc(n: int, *, batch: int | None = None, dtype: torch.dtype = torch.complex128) -> Register:
-    """A register of `n` qubits in the zero state. A `batch` adds a leading dimension to every result."""
+    """Return a register of `n` qubits in the zero state.
+
+    With a `batch`, every result has that size in front, and so may every angle. `dtype` is `torch.complex128` or
+    `torch.complex64`. Raises a `BridgeError` for any other, for a size below 1, or if the state does not fit in memory.
+    """
     size = None if batch is None else _integer(batch, "the batch size")
     return ops.alloc(_integer(n, "the number of qubits"), size, None if dtype is torch.complex128 else dtype)
 
 
+def _gate_docstring(gate: Gate, wires: Sequence[str]) -> str:
+    def listed(names: Sequence[str]) -> str:
+        return ", ".join(f"`{name}`" for name in names)
+
+    lines = [
+        f"{gate.title}, on {listed(wires[gate.controls :])}. Consumes the register `q` and returns the next one.\n",
+        f"It acts only where {listed(wires[: gate.controls])} hold{'s' * (gate.controls == 1)} 1."
+        * bool(gate.controls),
+        f"Each angle ({listed(gate.angles)}) is a float or a tensor, perhaps of the batch size." * bool(gate.angles),
+        "A wire is an int or a 0-d integer tensor. One that is out of range or repeated raises a `BridgeError`.",
+    ]
+    return "\n".join(filter(None, lines))
+
+
 def _gate_function(gate: Gate) -> Callable[..., Register]:
-    names = (*gate.angles, *("abc"[: gate.wire_count] if gate.wire_count > 1 else "w"))
+    """The public function of a gate: `(q, *angles, *wires)`."""
+    names = (*gate.angles, *(string.ascii_lowercase[: gate.wire_count] if gate.wire_count > 1 else "w"))
     name, count = gate.name, len(gate.angles)
 
     def apply(q: Register, *args: Any, **kwargs: Any) -> Register:
@@ -107,7 +130,7 @@ def _gate_function(gate: Gate) -> Callable[..., Register]:
         return _consuming(name, q, *angles, [_integer(wire, "a wire") for wire in args[count:]])
 
     apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"{gate.title}. Consumes the register and returns the next one."
+    apply.__module__, apply.__doc__ = __package__, _gate_docstring(gate, names[count:])
     parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in ("q", *names)]
     apply.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return apply
@@ -117,30 +140,44 @@ GATE_FUNCTIONS = {name: _gate_function(gate) for name, gate in GATES.items()}
 
 
 def pauli_rot(q: Register, angle: Angle, word: str, wires: Wires) -> Register:
-    """exp(-i angle P / 2), for the Pauli word P with a letter for each of `wires`."""
+    """Apply exp(-i `angle` P / 2), for the Pauli `word` P, and return the next register.
+
+    Raises a `BridgeError` unless `word` has one of I, X, Y and Z for each of `wires`.
+    """
     return _consuming("pauli_rot", q, _tensor(angle, "an angle", torch.float64), word, wire_list(wires))
 
 
 def unitary(q: Register, matrix: Any, wires: Wires) -> Register:
-    """Any unitary matrix. The first of `wires` is the most significant bit of its indices."""
+    """Apply `matrix` to at most 12 `wires`, and return the next register.
+
+    The first wire is the most significant bit of the matrix's indices. A matrix that is not unitary raises a
+    `BridgeError` that is also a `ValueError`.
+    """
     return _consuming("unitary", q, _tensor(matrix, "a matrix", torch.complex128), wire_list(wires))
 
 
 def prepare(q: Register, amplitudes: Any, wires: Wires) -> Register:
-    """Put `wires`, which must be in the zero state, into the state with these normalised amplitudes."""
+    """Put `wires` into the state with these `amplitudes`, and return the next register.
+
+    Raises a `BridgeError` that is also a `ValueError` unless the wires are in the zero state and the norm is 1.
+    """
     return _consuming("prepare", q, _tensor(amplitudes, "amplitudes", torch.complex128), wire_list(wires))
 
 
 def measure(
     q: Register, w: Wire, *, reset: bool = False, postselect: int | None = None
 ) -> tuple[Register, torch.Tensor]:
-    """The collapsed register and one random outcome, or the outcome `postselect`. `reset` then clears the wire."""
+    """Measure Z on the wire `w`, and return the collapsed register and the outcome, a bool tensor.
+
+    The outcome is random, or else `postselect`, which raises a `BridgeError` if it is impossible. `reset` then clears
+    the wire. Outcomes are bools, so their parity is `a ^ b`, and `a + b` is `or`.
+    """
     outcome = None if postselect is None else int(postselect)
     return _consuming("measure", q, _integer(w, "a wire"), reset, outcome)
 
 
 def reset(q: Register, w: Wire) -> Register:
-    """Measure a wire, forget the outcome and clear the wire."""
+    """Measure the wire `w`, forget the outcome, clear the wire, and return the next register."""
     return measure(q, w, reset=True)[0]
 
 
@@ -156,62 +193,80 @@ def _terms(obs: Observable) -> tuple[torch.Tensor | None, list[str]]:
 
 
 def expval(q: Register, obs: Observable, *, shots: int | None = None) -> torch.Tensor:
-    """The expectation value of a Pauli word or of a list of `(word, coefficient)`, or with `shots` for each word."""
-    return ops.expval(_live(q), *_terms(obs), shots)
+    """Return the expectation value of `obs`: a Pauli word over all wires, or a list of `(word, coefficient)`.
+
+    With `shots`, it is an estimate from that many samples of each word. Any other `obs` raises a `BridgeError`.
+    """
+    return ops.expval(_unconsumed(q), *_terms(obs), shots)
 
 
 def expval_z(q: Register, wires: Wires | None = None, *, shots: int | None = None) -> torch.Tensor:
-    """⟨Z⟩ of each of `wires`, or of every wire, in one readout."""
-    return ops.expval_z(_live(q), wire_list(range(Layout.of(q).qubits) if wires is None else wires), shots)
+    """Return ⟨Z⟩ of each of `wires`, or of every wire. With `shots`, estimate them from that many samples."""
+    return ops.expval_z(_unconsumed(q), wire_list(range(Layout.of(q).qubits) if wires is None else wires), shots)
 
 
 def var(q: Register, obs: Observable) -> torch.Tensor:
-    """The variance of an observable."""
-    return ops.var(_live(q), *_terms(obs))
+    """Return the variance of `obs`, an observable as for `expval`."""
+    return ops.var(_unconsumed(q), *_terms(obs))
 
 
 def probs(q: Register, wires: Wires | None = None, *, shots: int | None = None) -> torch.Tensor:
-    """The probability of each outcome of `wires`, the first being the most significant bit."""
-    return ops.probs(_live(q), _optional_wires(wires), shots)
+    """Return the probability of each outcome of `wires`, or of all wires. The first is the most significant bit.
+
+    With `shots`, they are the frequencies in that many samples.
+    """
+    return ops.probs(_unconsumed(q), _optional_wires(wires), shots)
 
 
 def state(q: Register) -> torch.Tensor:
-    """The amplitudes."""
-    return ops.state(_live(q))
+    """Return the register's complex amplitudes. Wire 0 is the most significant bit of an index."""
+    return ops.state(_unconsumed(q))
 
 
 def sample(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
-    """Random outcomes as zeros and ones, of shape (shots, wires). The register does not collapse."""
-    return ops.sample(_live(q), _integer(shots, "the number of shots"), _optional_wires(wires))
+    """Return `shots` random outcomes of `wires`, or of all wires, as int64 zeros and ones of shape (shots, wires).
+
+    The register does not collapse. The result has no gradient.
+    """
+    return ops.sample(_unconsumed(q), _integer(shots, "the number of shots"), _optional_wires(wires))
 
 
 def counts(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
-    """How often each outcome comes up in `shots` samples, in the order of `probs`."""
-    return ops.counts(_live(q), _integer(shots, "the number of shots"), _optional_wires(wires))
+    """Return how often each outcome comes up in `shots` samples, in the order of `probs`. It has no gradient."""
+    return ops.counts(_unconsumed(q), _integer(shots, "the number of shots"), _optional_wires(wires))
 
 
 def _modified(fn: Callable[..., Register], controls: Wires, is_adjoint: bool) -> Callable[..., Register]:
     def run(q: Register, *args: Any, **kwargs: Any) -> Register:
         wires = wire_list(controls)
-        if _is_eager(_live(q, "ctrl" if wires else "adjoint")):
-            return tape.modified(lambda stand_in: _live(fn(stand_in, *args, **kwargs)), q, wires, is_adjoint)
-        return ops.end_modified(_live(fn(ops.begin_modified(q), *args, **kwargs)), wires, is_adjoint)
+        if _is_eager(_unconsumed(q, "ctrl" if wires else "adjoint")):
+            return tape.modified(lambda stand_in: _unconsumed(fn(stand_in, *args, **kwargs)), q, wires, is_adjoint)
+        return ops.end_modified(_unconsumed(fn(ops.begin_modified(q), *args, **kwargs)), wires, is_adjoint)
 
     return run
 
 
 def adjoint(fn: Callable[..., Register]) -> Callable[..., Register]:
-    """The inverse of `fn(q, *args)`, which applies gates and returns the register."""
+    """Return the inverse of `fn(q, *args)`, as a function of the same form.
+
+    `fn` applies gates and returns the register. A measurement, a readout or an `alloc` in it raises a `BridgeError`.
+    """
     return _modified(fn, (), True)
 
 
 def ctrl(fn: Callable[..., Register], controls: Wires) -> Callable[..., Register]:
-    """`fn(q, *args)`, acting only where every wire of `controls` is 1."""
+    """Return `fn(q, *args)` as a function that acts only where every wire of `controls` is 1.
+
+    `fn` is as for `adjoint`, and raises a `BridgeError` if it touches a control.
+    """
     return _modified(fn, controls, False)
 
 
 def shots(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """A function that runs `fn` `count` times, as one loop if compiled, and stacks its results."""
+    """Return a function that runs `fn` `count` times with its own arguments, and stacks the results.
+
+    When compiled it is one loop, marked `quantum.shots` in the IR. A `count` below 1 raises a `BridgeError`.
+    """
     validation.shots(count)
 
     def run(*args: Any, **kwargs: Any) -> Any:

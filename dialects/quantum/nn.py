@@ -11,10 +11,10 @@ from dialects.quantum import functions as qu
 from dialects.quantum.functions import GATE_FUNCTIONS, Register, Wires
 
 
-def _register_for(features: torch.Tensor, qubits: int, most: int, dtype: torch.dtype) -> Register:
-    if features.ndim not in (1, 2) or not 0 < features.shape[-1] <= most:
+def _register_for(features: torch.Tensor, qubits: int, limit: int, dtype: torch.dtype) -> Register:
+    if features.ndim not in (1, 2) or not 0 < features.shape[-1] <= limit:
         cause = f"the features have shape {tuple(features.shape)}"
-        raise BridgeError(cause, fix=f"give at most {most} of them, alone or behind a batch size")
+        raise BridgeError(cause, fix=f"give at most {limit} of them, alone or behind a batch size")
     return qu.alloc(qubits, batch=features.shape[0] if features.ndim == 2 else None, dtype=dtype)
 
 
@@ -31,7 +31,11 @@ def _entangled(q: Register, qubits: int, distance: int) -> Register:
 
 
 class AngleEmbedding(torch.nn.Module):
-    """A new register with wire k rotated by feature k."""
+    """Makes a register of `qubits` wires in `dtype`, with wire k rotated about `axis` by feature k.
+
+    `axis` is "X", "Y" or "Z". The default is "Y", where PennyLane's is "X". The features are a vector or a batch of
+    vectors; more of them than wires raise a `BridgeError`.
+    """
 
     def __init__(self, qubits: int, axis: str = "Y", dtype: torch.dtype = torch.complex128) -> None:
         super().__init__()
@@ -45,7 +49,10 @@ class AngleEmbedding(torch.nn.Module):
 
 
 class AmplitudeEmbedding(torch.nn.Module):
-    """A new register whose amplitudes are the features, padded with zeros and normalised."""
+    """Makes a register of `qubits` wires in `dtype`, whose amplitudes are the features, padded and normalised.
+
+    The features are a vector or a batch of vectors; more than 2^`qubits` of them raise a `BridgeError`.
+    """
 
     def __init__(self, qubits: int, dtype: torch.dtype = torch.complex128) -> None:
         super().__init__()
@@ -59,7 +66,10 @@ class AmplitudeEmbedding(torch.nn.Module):
 
 
 class BasicEntanglingLayers(torch.nn.Module):
-    """Each layer rotates every wire about one axis, then has a CNOT from each wire to the next, in a ring."""
+    """Each of `layers` rotates every wire about `axis`, then has a CNOT from each wire to the next, in a ring.
+
+    The angles are `weight`, of shape (layers, qubits).
+    """
 
     def __init__(self, qubits: int, layers: int, axis: str = "X") -> None:
         super().__init__()
@@ -76,7 +86,10 @@ class BasicEntanglingLayers(torch.nn.Module):
 
 
 class StronglyEntanglingLayers(torch.nn.Module):
-    """Each layer has a general rotation on every wire, then a ring of CNOTs, each layer reaching further."""
+    """Each of `layers` has a `rot` on every wire, then a ring of CNOTs that reaches one wire further than the last.
+
+    The angles are `weight`, of shape (layers, qubits, 3).
+    """
 
     def __init__(self, qubits: int, layers: int) -> None:
         super().__init__()
@@ -93,7 +106,10 @@ class StronglyEntanglingLayers(torch.nn.Module):
 
 
 class ExpvalZ(torch.nn.Module):
-    """⟨Z⟩ of each wire, in `dtype`: by default torch's default, as the next classical layer expects."""
+    """Reads ⟨Z⟩ of `wires`, or of every wire, exactly or from `shots` samples.
+
+    The result has `dtype`: by default torch's default, as the next classical layer expects. `.double()` changes it.
+    """
 
     def __init__(self, wires: Wires | None = None, shots: int | None = None, dtype: torch.dtype | None = None) -> None:
         super().__init__()

@@ -17,11 +17,12 @@ from dialects.quantum.simulators import (
     lowering,
 )
 from dialects.quantum.simulators.statevector.native.simulator import NativeSimulator
-from dialects.quantum.simulators.statevector.stablehlo import StablehloSimulator
+from dialects.quantum.simulators.statevector.stablehlo.simulator import StablehloSimulator
 from dialects.quantum.transforms import (
     modifiers,
     peephole,
 )
+from dialects.quantum.transforms.elide_clones import elide_clones
 
 
 @ext.register_pass("quantum-to-stablehlo")
@@ -38,7 +39,7 @@ def to_native(module: ir.Operation) -> None:
 
 ext.register_dialect(
     "quantum",
-    optimize=[peephole.remove_clones, peephole.cancel_inverses, peephole.merge_rotations],
+    optimize=[elide_clones, peephole.cancel_inverses, peephole.merge_rotations],
     lower=[to_stablehlo],
     lower_native=[to_native],
     gradient_methods={"parameter-shift": parameter_shift.apply_shift_rule},

@@ -8,25 +8,22 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from bridge import BridgeError
-from dialects.quantum.ir.calls import Call
 from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import Call
 from dialects.quantum.transforms.decompose import decomposed
-
-if TYPE_CHECKING:
-    from dialects.quantum.devices.interface import Device
 
 Tensor = torch.Tensor
 
 
 @dataclasses.dataclass
 class _Link:
-    device: weakref.ref[Device]
+    device: weakref.ref[Any]
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     register: int = 0
     qubits: int = 0
@@ -36,7 +33,7 @@ _links: dict[int, _Link] = {}
 _registers = itertools.count(1)
 
 
-def link(device: Device) -> int:
+def link(device: object) -> int:
     """The number that stands for a device in the IR, for as long as the device lives."""
     key = id(device)
     if key not in _links:

@@ -49,4 +49,5 @@ class Device(ext.Target):
         return getattr(type(self), readout) is not getattr(Device, readout)
 
     def lower(self, module: ir.Operation) -> None:
+        """Replace the program's quantum ops by calls to this device, or raise a `BridgeError` for one that it lacks."""
         lowering.lower(module, self)

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 from dialects.quantum.devices import driver
-from dialects.quantum.ir.calls import Call
 from dialects.quantum.ir.checks import check_wires
 from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import Call
 from dialects.quantum.ir.register import REGISTER, Layout
+from dialects.quantum.ir.runs import GateOp, gate_runs
 from dialects.quantum.transforms.decompose import decompose_into, decomposed
 from dialects.quantum.transforms.elide_clones import elide_clones
 
-if TYPE_CHECKING:
-    from dialects.quantum.devices.interface import Device
-
-_GATE_OPS = {f"quantum.{name}": gate for name, gate in GATES.items()}
 _INSTEAD = {
     "state": 'read expval, probs or sample; for gradients, compile with gradient="parameter-shift"',
     "clone": "use one register, as hardware does",
@@ -39,10 +36,8 @@ def _vector(values: Sequence[Any], dtype: torch.dtype) -> hlo.Tensor:
 
 
 class _Lowering:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Any) -> None:
         self.device, self.key = device, driver.link(device)
-        self.runs: dict[ir.Value, list[ir.Operation]] = {}
-        """The gates that are still to be built, by the register that they end in."""
 
     def refusal(self, what: str, fix: str) -> BridgeError:
         return BridgeError(f"the device {type(self.device).__name__} cannot run {what}", fix=fix)
@@ -51,28 +46,22 @@ class _Lowering:
         if not self.device.offers(method):
             raise self.refusal(name, f"use another readout, or give the device a method {method}")
 
-    def gate(self, op: ir.Operation) -> None:
-        run = self.runs.pop(op.operands[0], [])
-        run.append(op)
-        users = ext.users(op.result)
-        if len(users) == 1 and users[0].name in _GATE_OPS and users[0].block == op.block:
-            self.runs[op.result] = run
-            return
-        gates = [(_GATE_OPS[member.name], ext.arguments_of(member)) for member in run]
-        with ext.before(op):
+    def run(self, gates: Sequence[GateOp]) -> None:
+        """Replace a run of gates by one call."""
+        first, last = gates[0].op, gates[-1].op
+        with ext.before(last):
             (handle,) = ext.build_op(
                 driver.apply,
                 [_handle_type()],
-                hlo.Tensor(ext.cast(run[0].operands[0], _handle_type())),
-                _vector([wire for _, arguments in gates for wire in arguments["wires"]], torch.int64),
-                _vector([arguments[key] for gate, arguments in gates for key in gate.angles], torch.float64),
+                hlo.Tensor(ext.cast(first.operands[0], _handle_type())),
+                _vector([wire for gate in gates for wire in gate.wires], torch.int64),
+                _vector([gate.arguments[key] for gate in gates for key in GATES[gate.name].angles], torch.float64),
                 self.key,
-                " ".join(gate.name for gate, _ in gates),
+                " ".join(gate.name for gate in gates),
             )
-            result = ext.cast(handle.value, op.result.type)
-        ext.replace(op, [result])
-        for member in reversed(run[:-1]):
-            member.erase()
+            last.result.replace_all_uses_with(ext.cast(handle.value, last.result.type))
+        for gate in reversed(gates):
+            gate.op.erase()
 
     def other(self, op: ir.Operation, name: str) -> list[ir.Value]:
         arguments = ext.arguments_of(op)
@@ -131,18 +120,19 @@ class _Lowering:
         return counts if name == "counts" else hlo.convert(counts, torch.float64) / shots
 
 
-def lower(module: ir.Operation, device: Device) -> None:
+def lower(module: ir.Operation, device: Any) -> None:
+    """Replace the dialect's ops by calls to `device`, a `Device`."""
     lowering = _Lowering(device)
     for op in ext.walk(module):
         if op.name == "quantum.alloc" and Layout.of_type(op.result.type).batch:
             error = lowering.refusal("a batch of registers", "loop over the batch")
             raise error.at(ext.source_line(op.location))
-    elide_clones(module)
+    elide_clones.rewrite(module)
     decompose_into(getattr(device, "gates", "no attribute gates")).rewrite(module)
+    for run in gate_runs(ext.walk(module)):
+        lowering.run(run)
     for op in ext.walk(module):
-        if op.name in _GATE_OPS:
-            lowering.gate(op)
-        elif op.name.startswith("quantum."):
+        if op.name.startswith("quantum."):
             with ext.before(op):
                 results = lowering.other(op, op.name.removeprefix("quantum."))
             ext.replace(op, results)

@@ -9,7 +9,8 @@ import numpy as np
 
 from bridge import BridgeError, ext
 from dialects.quantum.devices.interface import Device
-from dialects.quantum.ir.gates import GATES, PAULIS
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.matrices import PAULIS
 
 _STATES_AT_ONCE = 3
 
@@ -34,8 +35,8 @@ class _StateVector(Device):
         return np.moveaxis(rows.reshape(front.shape), range(len(wires)), wires)
 
     def gate(self, name: str, wires: tuple[int, ...], angles: tuple[float, ...]) -> None:
-        for form, angle in zip(GATES[name].factors, angles or (0.0,), strict=True):
-            self._state = self._times(form.at(angle), self._state, wires)
+        for factor, angle in zip(GATES[name].factors, angles or (0.0,), strict=True):
+            self._state = self._times(factor.at(angle), self._state, wires)
 
     def measure(self, wire: int) -> bool:
         chances = self.probs((wire,))

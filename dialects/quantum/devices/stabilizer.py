@@ -12,6 +12,11 @@ from dialects.quantum.ir.gates import GATES
 
 
 class Stim(Device):
+    """A device on Stim's stabilizer simulator: the Clifford gates, on many qubits.
+
+    Creating one raises a `BridgeError` if Stim is not installed, and so does compiling any other gate for it.
+    """
+
     gates = tuple(name for name, gate in GATES.items() if gate.stim)
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from dialects.quantum.drawing.text import to_text
 
 @dataclasses.dataclass(frozen=True)
 class Resources:
-    """Counted as the program is written: a loop's body once, and both arms of a branch."""
+    """A circuit's number of each gate, and its depth. A loop's body counts once, and so does each arm of a branch."""
 
     gates: dict[str, int]
     depth: int
@@ -39,7 +39,7 @@ class Resources:
 
 @dataclasses.dataclass(frozen=True)
 class Drawing:
-    """`str()` gives the text with the counts. A notebook shows the picture."""
+    """A circuit, with its resources `before` and `after` the passes. `str()` gives text, and a notebook shows SVG."""
 
     circuit: Circuit
     before: Resources
@@ -53,6 +53,7 @@ class Drawing:
         return "\n".join([to_text(self.circuit), "", *self._caption])
 
     def svg(self) -> str:
+        """Return the picture as the text of an SVG file."""
         return to_svg(self.circuit, self._caption)
 
     _repr_svg_ = svg
@@ -66,7 +67,10 @@ class Drawing:
 
 
 def draw(program: Any, stage: str = "hybrid") -> Drawing:
-    """Draw what `bridge.export` gave, or the latest call of what `bridge.compile` gave, as written or `optimized`."""
+    """Return the `Drawing` of what `bridge.export` gave, or of the latest call of what `bridge.compile` gave.
+
+    `stage` is "hybrid", as written, or "optimized". Any other, or a program with no register, raises a `BridgeError`.
+    """
     if stage not in ("hybrid", "optimized"):
         raise BridgeError(f"the {stage} stage has no circuit", fix="use hybrid or optimized")
     if not hasattr(program, "mlir"):

@@ -8,10 +8,10 @@ from typing import Any
 
 from bridge import ext, hlo
 from bridge.ext import ir
-from dialects.quantum.ir.gates import GATES, SWAP, UNITARY_OPS, X
+from dialects.quantum.ir.calls import aliases, calls_of
+from dialects.quantum.ir.gates import GATES, UNITARY_OPS
+from dialects.quantum.ir.records import CONTROL, CROSS, NOT
 from dialects.quantum.ir.register import REGISTER, Layout
-
-CONTROL, NOT, CROSS = "●", "⊕", "×"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,12 +61,11 @@ def _gate_labels(name: str, arguments: dict[str, Any]) -> list[str]:
         return [f"U{dagger}"] * count
     if name == "pauli_rot":
         return [f"R{arguments['word']}{dagger}({_angle(arguments['angle'])})"] * count
-    gate = GATES[name]
-    label = (name[1:] if gate.controls else name).upper() + dagger
-    if gate.angles:
-        label += f"({', '.join(_angle(arguments[key]) for key in gate.angles)})"
-    if gate.factors[0] is SWAP or (gate.factors[0] is X and (gate.controls or arguments["controls"])):
-        label = CROSS if gate.factors[0] is SWAP else NOT
+    # X under a control is drawn as CNOT is.
+    gate, shown = GATES[name], GATES[aliases(*calls_of(name, arguments))[-1].name]
+    label = shown.label or shown.name.upper()
+    if label not in (NOT, CROSS):
+        label += dagger + (f"({', '.join(_angle(arguments[key]) for key in gate.angles)})" if gate.angles else "")
     return [CONTROL] * gate.controls + [label] * (count - gate.controls)
 
 

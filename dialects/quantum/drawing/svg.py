@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from dialects.quantum.drawing.circuit import CONTROL, CROSS, NOT, Circuit, Symbol
+from dialects.quantum.drawing.circuit import Circuit, Symbol
+from dialects.quantum.ir.records import CONTROL, CROSS, NOT
 
 _ROW, _LETTER, _BOX, _GAP, _TOP = 40, 8, 26, 12, 50
 _INK, _GATE, _READOUT, _REGION = "#222", "#e3ecfa", "#fdf0d5", "#a33"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import textwrap
 from collections.abc import Sequence
@@ -14,11 +13,11 @@ from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 from dialects.quantum.formats.foreign import ForeignOps
 from dialects.quantum.ir import validation
-from dialects.quantum.ir.calls import Call, calls_of, conjugated, unfolded
-from dialects.quantum.ir.checks import check_isometry, check_wires
+from dialects.quantum.ir.calls import angle_names, calls_of, expand
+from dialects.quantum.ir.checks import Wire, check_isometry, check_wires
 from dialects.quantum.ir.gates import GATES, UNITARY_OPS
+from dialects.quantum.ir.records import Call
 from dialects.quantum.ir.register import Layout
-from dialects.quantum.simulators.steps import Wire
 from dialects.quantum.transforms.elide_clones import elide_clones
 
 DEVICE = (
@@ -73,6 +72,11 @@ def _modifiers(adjoint: bool, count: int, controls: Sequence[str], true: Sequenc
     return f"{' adj' * adjoint} {lists} : {_listed([_BIT] * count)} ctrls {_listed([_BIT] * len(controls))}"
 
 
+def _is_in_runtime(call: Call) -> bool:
+    """Whether Catalyst's runtime has the gate. A gate of several angles gets no modifiers there."""
+    return bool(GATES[call.name].catalyst) and not (len(call.angles) > 1 and (call.adjoint or call.controls))
+
+
 class _Register:
     """Catalyst's gates act on qubits that are taken out of a register and put back."""
 
@@ -112,17 +116,10 @@ class _Register:
         operands = [*given, *map(self.extract, wires), *true]
         self.insert(wires, self.ops.build([self.hidden] * len(wires), operands, printer))
 
-    def gate(self, call: Call) -> None:
-        call = call.absorbing_controls()
-        if call.name == "sx":
-            parts = conjugated([Call("h", call.wires)], dataclasses.replace(call, name="s"))
-        elif call.name == "rot" and (call.adjoint or call.controls):
-            parts = unfolded(call)
-        else:
-            angles = [_number(hlo.convert(angle, torch.float64), torch.float64) for angle in call.angles]
-            return self.apply(f'quantum.custom "{GATES[call.name].catalyst}"({{}})', angles, call)
-        for part in parts:
-            self.gate(part)
+    def gates(self, calls: Sequence[Call]) -> None:
+        for call in expand(calls, _is_in_runtime):
+            angles = [_number(angle, torch.float64) for angle in call.angles]
+            self.apply(f'quantum.custom "{GATES[call.name].catalyst}"({{}})', angles, call)
 
     def unitary(self, matrix: hlo.Tensor, wires: Sequence[Wire], controls: Sequence[Wire], adjoint: bool) -> None:
         check_isometry(self.layout, matrix, validation.NOT_UNITARY)
@@ -154,7 +151,7 @@ class _Register:
                 with ir.InsertionPoint(region.blocks.append()):
                     self.value = measured
                     if is_one:
-                        self.gate(Call("x", (wire,)))
+                        self.gates([Call("x", (wire,))])
                     ir.Operation.create("scf.yield", operands=[self.value])
             self.value = branch.result
         return _boxed(bit)
@@ -214,8 +211,9 @@ def _rewritten(op: ir.Operation, name: str, ops: ForeignOps) -> list[ir.Value]:
     if name in ("unitary", "prepare"):
         getattr(q, name)(**arguments)
     else:
-        for call in calls_of(name, arguments):
-            q.gate(call)
+        q.gates(
+            calls_of(name, arguments | {key: hlo.convert(arguments[key], torch.float64) for key in angle_names(name)})
+        )
     return [q.value]
 
 
@@ -288,7 +286,7 @@ def _wrapped(main: ir.Operation, ops: ForeignOps) -> str:
 
 
 def write(module: ir.Operation) -> str:
-    elide_clones(module)
+    elide_clones.rewrite(module)
     main, ops = ext.main_function(module), ForeignOps()
     block, original = main.regions[0].blocks[0], ext.walk(main)
     alloc = next((op for op in original if op.name == "quantum.alloc"), None)

@@ -24,8 +24,9 @@ from dialects.quantum.formats.qasm_expressions import (
     to_text,
 )
 from dialects.quantum.ir import validation
-from dialects.quantum.ir.calls import Call, calls_of
+from dialects.quantum.ir.calls import calls_of
 from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import on
 from dialects.quantum.ir.register import Layout
 from dialects.quantum.transforms.elide_clones import elide_clones
 
@@ -152,8 +153,7 @@ class _Writer:
             raise NotExpressibleError(f"{name} after a readout, which would collapse the register", "read out last")
         if name == "measure":
             return [None, self._measure(op, arguments["wire"], arguments["reset"], arguments["postselect"])]
-        for call in calls_of(name, arguments):
-            self.out.gate(call)
+        self.out.gates(calls_of(name, arguments))
         return [None]
 
     def _element(self, x: hlo.Tensor) -> Any:
@@ -209,9 +209,7 @@ class _Writer:
             assert self.layout is not None
             bits = self.out.declare(f"bit[{self.layout.qubits}]", "readout").text
             for wire, letter in sorted(self.bases.items()):
-                turns = {"X": [Call("h", (wire,))], "Y": [Call("s", (wire,), adjoint=True), Call("h", (wire,))]}
-                for call in turns.get(letter, ()):
-                    self.out.gate(call)
+                self.out.gates({"X": [on("h", wire)], "Y": [on("s", wire).inverse(), on("h", wire)]}.get(letter, ()))
                 self.out.lines.append(f"{bits}[{wire}] = measure {self.out.qubit(wire)};")
         for position, result in enumerate(results):
             if not isinstance(result, _Readout):
@@ -366,7 +364,7 @@ def _inputs(out: QasmBuilder, argument: ir.Value) -> np.ndarray:
 
 
 def write(module: ir.Operation) -> str:
-    elide_clones(module)
+    elide_clones.rewrite(module)
     block = _body(ext.main_function(module))
     if sum(math.prod(argument.type.shape) for argument in block.arguments) > MAX_INPUTS:
         raise BridgeError(f"the program has over {MAX_INPUTS} numbers as inputs", fix=expressions.BIND)

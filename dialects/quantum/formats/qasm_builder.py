@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dialects.quantum.formats.qasm_expressions import Expression, to_text
-from dialects.quantum.ir.calls import Call, unfolded
+from dialects.quantum.ir.calls import expand
 from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import Call
 
 _RESERVED = frozenset(
     re.findall(
@@ -103,17 +104,12 @@ class QasmBuilder:
     def qubit(self, wire: Any) -> str:
         return f"{self.register}[{to_text(wire)}]"
 
-    def gate(self, call: Call) -> None:
-        call = call.absorbing_controls()
-        name = GATES[call.name].qasm
-        if name is None:
-            for part in unfolded(call):
-                self.gate(part)
-            return
-        count = len(call.controls)
-        modifiers = (f"ctrl({count}) @ " if count > 1 else "ctrl @ " * count) + "inv @ " * call.adjoint
-        angles = f"({', '.join(map(to_text, call.angles))})" if call.angles else ""
-        self.lines.append(f"{modifiers}{name}{angles} {', '.join(map(self.qubit, (*call.controls, *call.wires)))};")
+    def gates(self, calls: Sequence[Call]) -> None:
+        for call in expand(calls, lambda call: GATES[call.name].qasm):
+            count, qubits = len(call.controls), ", ".join(map(self.qubit, (*call.controls, *call.wires)))
+            modifiers = (f"ctrl({count}) @ " if count > 1 else "ctrl @ " * count) + "inv @ " * call.adjoint
+            angles = f"({', '.join(map(to_text, call.angles))})" if call.angles else ""
+            self.lines.append(f"{modifiers}{GATES[call.name].qasm}{angles} {qubits};")
 
     def assign(self, variable: Expression, value: Any) -> None:
         self.lines.append(f"{variable.text} = {to_text(value)};")

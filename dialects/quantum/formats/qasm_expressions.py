@@ -45,6 +45,12 @@ class Expression:
     logic: tuple[Any, ...] = ()
     """For and, or, xor and not: the op's name, then its operands."""
 
+    def __mul__(self, factor: float) -> Expression:
+        return Expression(f"({self.text} * {to_text(factor)})")
+
+    def __neg__(self) -> Expression:
+        return Expression(f"(-{self.text})")
+
 
 def kind_of(kind: ir.Type) -> str:
     dtype = ext.torch_dtype(getattr(kind, "element_type", kind))

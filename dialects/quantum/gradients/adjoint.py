@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from bridge import ext
-from dialects.quantum.ir import ops
+from bridge import BridgeError, ext
+from dialects.quantum.ir import ops, validation
 from dialects.quantum.ir.definition import define
 from dialects.quantum.ir.register import PAIR, REGISTER
 
@@ -24,22 +24,25 @@ RANDOM_OUTCOME = (
 )
 
 
+def _require_shape(name: str, given: Tensor, model: Tensor) -> None:
+    if given.shape != model.shape or given.dtype != model.dtype:
+        raise BridgeError(
+            f"{name} is {ext.describe(given.shape, given.dtype)}, not {ext.describe(model.shape, model.dtype)}"
+        )
+
+
 def _fake_pair(amplitudes: Tensor) -> Tensor:
     return torch.stack([ops.fake_load(amplitudes)] * 2)
 
 
-def _same_pair(pair: Tensor, **_: Any) -> Tensor:
-    return torch.empty_like(pair)
-
-
 def _fake_sum(pair: Tensor, other: Tensor) -> Tensor:
-    ops.require_shape("the other pair", other, pair)
+    _require_shape("the other pair", other, pair)
     return torch.empty_like(pair)
 
 
-define("start_pair(Tensor amplitudes) -> Tensor", _fake_pair, None, returns=PAIR)
-define("add_pairs(Tensor pair, Tensor other) -> Tensor", _fake_sum, None, returns=PAIR)
-define("clone_pair(", _same_pair, None, returns=PAIR, consumes=False, is_defined=True)
+define("start_pair(Tensor amplitudes) -> Tensor", _fake_pair, returns=PAIR)
+define("add_pairs(Tensor pair, Tensor other) -> Tensor", _fake_sum, returns=PAIR)
+define("clone_pair", lambda pair: torch.empty_like(pair), returns=PAIR, consumes=False)
 ext.register_opaque_gradient(
     REGISTER, ext.OpaqueGradient(ops.state, ops.load, quantum.start_pair.default, quantum.add_pairs.default)
 )
@@ -55,7 +58,7 @@ def _define_backward(name: str, parameters: str, differentiable: Sequence[str], 
     def fake(pair: Tensor, cotangent: Tensor | None = None, **arguments: Any) -> Any:
         result = forward(pair[0], **arguments)
         if cotangent is not None:
-            ops.require_shape("the cotangent", cotangent, result)
+            _require_shape("the cotangent", cotangent, result)
         gradients = [torch.empty_like(arguments[key]) for key in differentiable]
         return (torch.empty_like(pair), *gradients) if gradients else torch.empty_like(pair)
 
@@ -63,12 +66,11 @@ def _define_backward(name: str, parameters: str, differentiable: Sequence[str], 
     backward = define(
         f"{name}_backward({signature}) -> ({', '.join(['Tensor'] * (1 + len(differentiable)))})",
         fake,
-        None,
         returns=PAIR,
     )
 
     def rule(cotangents: Sequence[Tensor], results: Any, q: ext.OpaqueOperand, **arguments: Any) -> Mapping[str, Any]:
-        ops.refuse_estimate(arguments.pop("shots", None))
+        validation.no_shots(arguments.pop("shots", None))
         if "coefficients" in arguments and arguments["coefficients"] is None:
             arguments["coefficients"] = torch.ones(len(arguments["words"]), dtype=torch.float64)
         found = (
@@ -79,7 +81,7 @@ def _define_backward(name: str, parameters: str, differentiable: Sequence[str], 
     ext.register_gradient(forward, rule)
 
 
-for _name, _parameters in ops.unitary_parameters.items():
+for _name, (_parameters, _) in ops.UNITARIES.items():
     _tensors = [part.split()[1] for part in _parameters.split(", ") if part.startswith("Tensor")]
     _define_backward(_name, _parameters + ops.MODIFIED, _tensors)
 _define_backward("prepare", "Tensor amplitudes, SymInt[] wires", ["amplitudes"])
@@ -90,21 +92,16 @@ _define_backward("probs", "SymInt[]? wires=None", [], is_readout=True)
 _define_backward("state", "", [], is_readout=True)
 
 
-def _fake_cotangent(pair: Tensor) -> Tensor:
-    return ops.fake_state(pair[0])
-
-
 def _fake_measure_backward(pair: Tensor, before: Tensor, bit: Tensor, wire: int, reset: bool) -> Tensor:
-    ops.require_shape("the state before", before, ops.fake_state(pair[0]))
-    ops.require_shape("the bit", bit, ops.measure(pair[0], wire)[1])
+    _require_shape("the state before", before, ops.fake_state(pair[0]))
+    _require_shape("the bit", bit, ops.measure(pair[0], wire)[1])
     return torch.empty_like(pair)
 
 
-define("read_cotangent(Tensor pair) -> Tensor", _fake_cotangent, None)
+define("read_cotangent(Tensor pair) -> Tensor", lambda pair: ops.fake_state(pair[0]))
 define(
     "measure_backward(Tensor pair, Tensor before, Tensor bit, SymInt wire, bool reset=False) -> Tensor",
     _fake_measure_backward,
-    None,
     returns=PAIR,
 )
 

@@ -6,7 +6,6 @@ gradient is classical. The shifted circuits run in one loop, in the forward prog
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,16 +16,11 @@ from torch import fx
 from bridge import BridgeError, ext
 from bridge.ext import example
 from dialects.quantum.ir import ops
-from dialects.quantum.ir.gates import GATES, UNITARY_OPS
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import ShiftRule
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
-_NAMES = {getattr(torch.ops.quantum, name).default: name for name in UNITARY_OPS}
 _LINEAR_READOUTS = (ops.expval, ops.expval_z, ops.probs)
-
-# Each rule as (shift, weight). A controlled rotation has two frequencies, and so needs four terms.
-_TWO_TERMS = [(math.pi / 2, 0.5), (-math.pi / 2, -0.5)]
-_NEAR, _FAR = ((math.sqrt(2) + sign) / (4 * math.sqrt(2)) for sign in (1, -1))
-_FOUR_TERMS = [(math.pi / 2, _NEAR), (-math.pi / 2, -_NEAR), (3 * math.pi / 2, -_FAR), (-3 * math.pi / 2, _FAR)]
 
 
 def _refuse(node: fx.Node, what: str) -> BridgeError:
@@ -56,12 +50,12 @@ class _Unroller(ext.Rewriter):
         return list(carry)
 
 
-def _terms(gate: Any) -> list[tuple[float, float]]:
-    name = _NAMES[gate.target]
-    is_controlled = ext.bind(gate.target, gate.args, gate.kwargs)["controls"] or (
-        name in GATES and GATES[name].controls
+def _shift_rule(gate: Any) -> ShiftRule:
+    # `pauli_rot` has the eigenvalues of any rotation about a Pauli word.
+    record = GATES.get(ops.UNITARY_NAMES[gate.target], GATES["rz"])
+    return (
+        record.controlled_shift_rule if ext.bind(gate.target, gate.args, gate.kwargs)["controls"] else record.shift_rule
     )
-    return _FOUR_TERMS if is_controlled and name not in ("phase", "cphase") else _TWO_TERMS
 
 
 def _first_order(result: Any, shifted: Any, weights: Any, owners: Any, angles: Sequence[Any], batch: list[int]) -> Any:
@@ -100,7 +94,7 @@ class _Shifter(ext.Scope):
         chain = [readout]
         while chain[-1].target is not ops.alloc:
             link: Any = chain[-1].args[0]
-            is_plain = link.target in _NAMES or link.target in (ops.alloc, ops.prepare, aten.clone.default)
+            is_plain = link.target in ops.UNITARY_NAMES or link.target in (ops.alloc, ops.prepare, aten.clone.default)
             if not is_plain:
                 culprit = link.args[0] if link.target is operator.getitem else link
                 raise _refuse(culprit, "through a measurement or a branch")
@@ -117,7 +111,7 @@ class _Shifter(ext.Scope):
             for position, angle in enumerate(gate.args)
             if position and isinstance(angle, fx.Node) and self._is_active(angle)
         ]
-        rows = [(owner, *term) for owner, (gate, _) in enumerate(slots) for term in _terms(gate)]
+        rows = [(owner, *term) for owner, (gate, _) in enumerate(slots) for term in _shift_rule(gate)]
         owners, shifts, weights = (
             self.add("get_attr", "column", attribute=torch.tensor(column, dtype=dtype))
             for column, dtype in zip(zip(*rows, strict=True), (torch.int64, torch.float64, torch.float64), strict=True)

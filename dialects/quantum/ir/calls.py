@@ -1,78 +1,64 @@
-"""One use of a gate, apart from the IR, and the exact ways to write it in simpler gates."""
+"""Rewriting one use of a gate in other gates, by the records' decompositions."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from bridge import BridgeError
 from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import Call, Decomposition, pauli_rotation
+
+Accepts = Callable[[Call], object]
+"""Says whether a simulator, a format or a device takes a call as it is."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """Wires and angles are whatever the caller works with: numbers, IR values or text."""
-
-    name: str
-    wires: tuple[Any, ...]
-    angles: tuple[Any, ...] = ()
-    controls: tuple[Any, ...] = ()
-    adjoint: bool = False
-
-    def inverse(self) -> Call:
-        return self if GATES[self.name].is_own_inverse else dataclasses.replace(self, adjoint=not self.adjoint)
-
-    def bare(self) -> Call:
-        """The same as a gate that has no controls of its own: `cnot` is `x` under a control."""
-        gate = GATES[self.name]
-        base = next(other for other in GATES.values() if not other.controls and _same_forms(other.name, gate.name))
-        controls = (*self.controls, *self.wires[: gate.controls])
-        return dataclasses.replace(self, name=base.name, wires=self.wires[gate.controls :], controls=controls)
-
-    def absorbing_controls(self) -> Call:
-        """The inverse of `bare`, if some gate has just so many controls."""
-        bare = self.bare()
-        for gate in GATES.values():
-            if gate.controls == len(bare.controls) and _same_forms(gate.name, bare.name):
-                return dataclasses.replace(bare, name=gate.name, wires=(*bare.controls, *bare.wires), controls=())
-        return bare
+def aliases(call: Call) -> list[Call]:
+    """The call under each of its names, the one with the fewest controls first: `cnot` is also a controlled `x`."""
+    gate = GATES[call.name]
+    controls, targets = (*call.controls, *call.wires[: gate.controls]), call.wires[gate.controls :]
+    adjoint = call.adjoint and not gate.is_own_inverse
+    return [
+        Call(other.name, (*controls[rest:], *targets), call.angles, controls[:rest], adjoint)
+        for other in GATES.values()
+        if other.factors == gate.factors and (rest := len(controls) - other.controls) >= 0
+    ]
 
 
-def _same_forms(a: str, b: str) -> bool:
-    return GATES[a].factors == GATES[b].factors
+def accepted(call: Call, accepts: Accepts) -> Call | None:
+    """An alias of the call that is accepted: one whose name takes up all the controls, or else the first."""
+    return min(filter(accepts, aliases(call)), key=lambda alias: bool(alias.controls), default=None)
 
 
-def conjugated(outer: Sequence[Call], *core: Call) -> list[Call]:
-    """The outer gates undo themselves, so only the core needs controls."""
-    return [*outer, *core, *(call.inverse() for call in reversed(outer))]
+def substitute(call: Call, decomposition: Decomposition) -> list[Call]:
+    """`decomposition` at the call's angles and wires, with the call's modifiers."""
+    parts = [
+        part if part.is_undone else part._replace(controls=(*call.controls, *part.controls))
+        for part in decomposition(*call.angles, *call.wires)
+    ]
+    return [part.inverse() for part in reversed(parts)] if call.adjoint else parts
 
 
-def _about_word(word: str, call: Call) -> list[Call]:
-    letters = [(letter, wire) for letter, wire in zip(word, call.wires, strict=True) if letter != "I"]
-    core = dataclasses.replace(call, name="rz", wires=(letters[-1][1] if letters else call.wires[0],))
-    if not letters:  # A global phase, which a control makes visible.
-        return [core, dataclasses.replace(core, name="phase").inverse()]
-    outer = [Call("s", (wire,), adjoint=True) for letter, wire in letters if letter == "Y"]
-    outer += [Call("h", (wire,)) for letter, wire in letters if letter != "Z"]
-    return conjugated([*outer, *(Call("cnot", (wire, *core.wires)) for _, wire in letters[:-1])], core)
+def expand(calls: Iterable[Call], accepts: Accepts) -> Iterator[Call]:
+    """Decompose the calls until each is accepted. The result is exact, global phase included."""
+    for call in calls:
+        if found := accepted(call, accepts):
+            yield found
+        elif alias := next((alias for alias in aliases(call) if GATES[alias.name].decompositions), None):
+            yield from expand(substitute(alias, GATES[alias.name].decompositions[0]), accepts)
+        else:
+            raise BridgeError(f"{call.name} has no exact decomposition", fix="write it in other gates")
 
 
-def unfolded(call: Call) -> list[Call]:
-    """A gate made of Pauli rotations as rotations of one wire and Clifford gates, global phase included."""
-    calls = []
-    for form, angle in zip(GATES[call.name].factors, call.angles, strict=True):
-        assert form.word is not None
-        part = dataclasses.replace(call, angles=(angle,), adjoint=False)
-        is_single = len(form.word) == 1
-        calls += (
-            [dataclasses.replace(part, name=f"r{form.word.lower()}")] if is_single else _about_word(form.word, part)
-        )
-    return [part.inverse() for part in reversed(calls)] if call.adjoint else calls
+def angle_names(name: str) -> tuple[str, ...]:
+    """The parameters of a gate, or of `pauli_rot`, that are angles."""
+    return GATES[name].angles if name in GATES else ("angle",)
 
 
-def calls_of(name: str, arguments: Mapping[str, Any]) -> list[Call]:
+def calls_of(name: str, arguments: Mapping[str, Any], *, cnots_are_free: bool = False) -> list[Call]:
     """The op of a gate as one call, or that of `pauli_rot` as several."""
-    angles = tuple(arguments[key] for key in (GATES[name].angles if name in GATES else ("angle",)))
-    adjoint = arguments["adjoint"] and not (name in GATES and GATES[name].is_own_inverse)
-    call = Call(name, tuple(arguments["wires"]), angles, tuple(arguments["controls"]), adjoint)
-    return [call] if name in GATES else _about_word(arguments["word"], call)
+    angles = tuple(arguments[key] for key in angle_names(name))
+    call = Call(name, tuple(arguments["wires"]), angles, tuple(arguments["controls"]), arguments["adjoint"])
+    return (
+        [call] if name in GATES else substitute(call, pauli_rotation(arguments["word"], cnots_are_free=cnots_are_free))
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ import torch
 from bridge import ext, hlo
 from dialects.quantum.ir import validation
 from dialects.quantum.ir.register import Layout
-from dialects.quantum.simulators.steps import Wire
+
+Wire: TypeAlias = "int | hlo.Tensor"
+"""A wire in the IR: a constant, or a scalar that is known only at run time."""
 
 
 def check_wires(layout: Layout, wires: Sequence[Wire]) -> list[hlo.Tensor]:

@@ -1,9 +1,9 @@
-"""Defining one op of the dialect: its schema, kernels, eager gradient and types in the IR."""
+"""Defining one op of the dialect: its schema, its verifier and its types in the IR."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,83 +12,46 @@ from bridge import BridgeError, ext
 from dialects.quantum.ir.register import LIBRARY, PAIR, REGISTER
 
 Kernel = Callable[..., Any]
+"""A function of an op's arguments, by name."""
+
+EAGER_KERNELS: dict[Any, Kernel] = {}
+"""Filled by `reference`. An op that has none occurs only inside compiled programs."""
+
 _OPAQUE_NAMES = {"q": REGISTER, "pair": PAIR, "other": PAIR}
 
 
-def _is_random(name: str, shots: int | None = None, postselect: int | None = None, **_: Any) -> bool:
+def is_random(name: str, shots: int | None = None, postselect: int | None = None, **_: Any) -> bool:
+    """Whether the op `name` draws random numbers when it is given these arguments."""
     return shots is not None or (name == "measure" and postselect is None)
 
 
-def define(
-    schema: str,
-    fake: Kernel,
-    real: Kernel | None,
-    *,
-    smooth: Kernel | None = None,
-    returns: ext.OpaqueType | None = None,
-    consumes: bool = True,
-    is_defined: bool = False,
-) -> Any:
-    """The kernels take the op's arguments by name.
+def define(schema: str, fake: Kernel, *, returns: ext.OpaqueType | None = None, consumes: bool = True) -> Any:
+    """Define the op `quantum.<schema>`, and return it. A bare name stands for a schema that is defined already.
 
-    `fake` checks them, and runs in eager too. `smooth(*draws, ...)` is the op with its random draws fixed and no
-    checks of values: eager gradients are its. An op with no `real` kernel occurs only inside compiled programs.
+    `fake` checks the arguments and gives empty results. It runs in eager, in capture and in the IR's verifier.
     """
     name = schema.partition("(")[0]
-    if not is_defined:
+    if name != schema:
         LIBRARY.define(
             schema, tags=(torch.Tag.nondeterministic_seeded,) if name in ("measure", "sample", "counts") else ()
         )
     op = getattr(torch.ops.quantum, name).default
 
-    def fake_kernel(*args: Any, **kwargs: Any) -> Any:
-        return fake(**ext.bind(op, args, kwargs))
-
-    def real_kernel(*args: Any, **kwargs: Any) -> Any:
-        if real is None:
+    def eager_kernel(*args: Any, **kwargs: Any) -> Any:
+        if op not in EAGER_KERNELS:
             raise BridgeError(f"quantum.{name} runs only inside a compiled program")
         arguments = ext.bind(op, args, kwargs)
         with torch.device("meta"):
             fake(**arguments)
-        return real(**arguments)
+        return EAGER_KERNELS[op](**arguments)
 
-    LIBRARY.impl(name, real_kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake_kernel, lib=LIBRARY)
-    if smooth:
-        _register_gradient(op, smooth)
-    operands = {key: _OPAQUE_NAMES[key] for key in ext.bind(op, (), {}) if key in _OPAQUE_NAMES}
+    LIBRARY.impl(name, eager_kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, lambda *args, **kwargs: fake(**ext.bind(op, args, kwargs)), lib=LIBRARY)
     ext.declare_op(
         op,
-        operands=operands,
+        operands={key: _OPAQUE_NAMES[key] for key in ext.bind(op, (), {}) if key in _OPAQUE_NAMES},
         results={0: returns} if returns else {},
         consumes=consumes,
-        is_random=functools.partial(_is_random, name),
+        is_random=functools.partial(is_random, name),
     )
     return op
-
-
-def _register_gradient(op: Any, smooth: Kernel) -> None:
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.arguments = {
-            key: None if torch.is_tensor(value) else value for key, value in ext.bind(op, inputs, {}).items()
-        }
-        draws = list(output[1:]) if isinstance(output, tuple) else []
-        ctx.save_for_backward(*(value if torch.is_tensor(value) else None for value in inputs), *draws)
-
-    def backward(ctx: Any, cotangent: torch.Tensor, *_: Any) -> tuple[Any, ...]:
-        saved, wants_graph = ctx.saved_tensors, torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views, so that a tensor passed twice gets each of its two gradients once.
-            tensors: Mapping[str, Any] = {
-                k: t.view_as(t) for k, t in zip(ctx.arguments, saved, strict=False) if t is not None
-            }
-            wanted = [key for key, tensor in tensors.items() if tensor.requires_grad]
-            result = smooth(*saved[len(ctx.arguments) :], **{**ctx.arguments, **tensors})
-            found = torch.autograd.grad(result, [tensors[key] for key in wanted], cotangent, create_graph=wants_graph)
-        gradients = dict(zip(wanted, found, strict=True))
-        return tuple(
-            gradients.get(key, [None] * len(needs) if isinstance(needs, list) else None)
-            for key, needs in zip(ctx.arguments, ctx.needs_input_grad, strict=False)
-        )
-
-    torch.library.register_autograd(op, backward, setup_context=remember, lib=LIBRARY)

@@ -1,139 +1,318 @@
-"""One record for each gate. Its torch op, matrix, inverse, derivative and decomposition all follow from it."""
+"""The table of gates. A new gate is one more record here, and `test_gate_records.py` checks each of its fields."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import itertools
+from math import pi
 from typing import Any
 
 import numpy as np
 
-IDENTITY = np.eye(2, dtype=complex)
-PAULIS = {
-    "I": IDENTITY,
-    "X": np.array([[0, 1], [1, 0]], dtype=complex),
-    "Y": np.array([[0, -1j], [1j, 0]]),
-    "Z": np.diag([1, -1 + 0j]),
-}
+from dialects.quantum.ir.matrices import PAULIS, GateMatrix, X, fixed, generated_by, rotation
+from dialects.quantum.ir.records import (
+    CROSS,
+    FOUR_TERMS,
+    NOT,
+    TWO_TERMS,
+    Call,
+    Conserved,
+    Decomposition,
+    Gate,
+    conjugated,
+    on,
+    pauli_rotation,
+)
+
+_Z, _SWAP, _PHASE = fixed(PAULIS["Z"]), fixed(np.eye(4)[[0, 2, 1, 3]]), generated_by(np.diag([0, -1]))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class GateMatrix:
-    """The matrix `constant + cos(rate * angle) * cosine + sin(rate * angle) * sine`."""
-
-    constant: np.ndarray
-    cosine: np.ndarray
-    sine: np.ndarray
-    rate: float = 0.0
-    word: str | None = None
-    """The Pauli word, if this is a rotation about one."""
-
-    def at(self, angle: float) -> np.ndarray:
-        return self.constant + np.cos(self.rate * angle) * self.cosine + np.sin(self.rate * angle) * self.sine
-
-    @functools.cached_property
-    def adjoint(self) -> GateMatrix:
-        return GateMatrix(self.constant.conj().T, self.cosine.conj().T, self.sine.conj().T, self.rate)
-
-    @functools.cached_property
-    def is_diagonal(self) -> bool:
-        return all((part == np.diag(part.diagonal())).all() for part in (self.constant, self.cosine, self.sine))
+def _rotation(name: str, title: str, matrix: GateMatrix, **fields: Any) -> Gate:
+    """The record of a gate with one angle."""
+    return Gate(name, title, (matrix,), "negated", angles=("angle",), **fields)
 
 
-def fixed(matrix: np.ndarray) -> GateMatrix:
-    return GateMatrix(matrix.astype(complex), 0j * matrix, 0j * matrix)
-
-
-@functools.cache
-def rotation(word: str) -> GateMatrix:
-    """exp(-i angle P / 2)."""
-    pauli = functools.reduce(np.kron, (PAULIS[letter] for letter in word))
-    return GateMatrix(0 * pauli, np.eye(len(pauli), dtype=complex), -1j * pauli, 0.5, word)
-
-
-X = fixed(PAULIS["X"])
-S = fixed(np.diag([1, 1j]))
-SWAP = fixed(np.eye(4)[[0, 2, 1, 3]])
-_Z = fixed(PAULIS["Z"])
-_PHASE = GateMatrix(np.diag([1, 0j]), np.diag([0j, 1]), np.diag([0, 1j]), 1.0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Gate:
-    """`factors` are applied in order to the wires after the first `controls`. Each that has a rate takes an angle."""
-
-    name: str
-    title: str
-    factors: tuple[GateMatrix, ...]
-    controls: int = 0
-    angles: tuple[str, ...] = ()
-    is_symmetric: bool = False
-    """Whether the order of its wires makes no difference."""
-    qasm: str | None = None
-    """Its name in OpenQASM's standard library, if it is there."""
-    catalyst: str | None = None
-    """Its name in Catalyst's runtime, if it is there."""
-    stim: str | None = None
-    """Its name in Stim, if it is a Clifford gate."""
-
-    @property
-    def wire_count(self) -> int:
-        return self.controls + len(self.factors[0].constant).bit_length() - 1
-
-    @functools.cached_property
-    def is_own_inverse(self) -> bool:
-        return not self.angles and np.allclose(self.factors[0].constant, self.factors[0].adjoint.constant)
-
-
-def _rotating(name: str, title: str, form: GateMatrix, controls: int = 0, **rest: Any) -> Gate:
-    return Gate(name, title, (form,), controls, ("angle",), **rest)
-
-
-GATES = {
-    gate.name: gate
-    for gate in (
-        Gate(
-            "h", "Hadamard", (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),), qasm="h", catalyst="Hadamard", stim="H"
-        ),
-        Gate("x", "Pauli X", (X,), qasm="x", catalyst="PauliX", stim="X"),
-        Gate("y", "Pauli Y", (fixed(PAULIS["Y"]),), qasm="y", catalyst="PauliY", stim="Y"),
-        Gate("z", "Pauli Z", (_Z,), qasm="z", catalyst="PauliZ", stim="Z"),
-        Gate("s", "Square root of Z", (S,), qasm="s", catalyst="S", stim="S"),
-        Gate("t", "Fourth root of Z", (fixed(np.diag([1, np.exp(0.25j * np.pi)])),), qasm="t", catalyst="T"),
-        Gate(
-            "sx",
-            "Square root of X",
-            (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),),
-            qasm="sx",
-            stim="SQRT_X",
-        ),
-        Gate("cnot", "Controlled X", (X,), controls=1, qasm="cx", catalyst="CNOT", stim="CX"),
-        Gate("cz", "Controlled Z", (_Z,), controls=1, is_symmetric=True, qasm="cz", catalyst="CZ", stim="CZ"),
-        Gate("swap", "Swap", (SWAP,), is_symmetric=True, qasm="swap", catalyst="SWAP", stim="SWAP"),
-        Gate("toffoli", "X with two controls", (X,), controls=2, qasm="ccx", catalyst="Toffoli"),
-        Gate("cswap", "Controlled swap", (SWAP,), controls=1, qasm="cswap", catalyst="CSWAP"),
-        _rotating("rx", "Rotation about X", rotation("X"), qasm="rx", catalyst="RX"),
-        _rotating("ry", "Rotation about Y", rotation("Y"), qasm="ry", catalyst="RY"),
-        _rotating("rz", "Rotation about Z", rotation("Z"), qasm="rz", catalyst="RZ"),
-        _rotating("phase", "Phase shift", _PHASE, qasm="p", catalyst="PhaseShift"),
-        Gate(
-            "rot",
-            "RZ(phi), RY(theta), then RZ(omega)",
-            tuple(map(rotation, "ZYZ")),
-            0,
-            ("phi", "theta", "omega"),
-            catalyst="Rot",
-        ),
-        _rotating("crx", "Controlled rotation about X", rotation("X"), 1, qasm="crx", catalyst="CRX"),
-        _rotating("cry", "Controlled rotation about Y", rotation("Y"), 1, qasm="cry", catalyst="CRY"),
-        _rotating("crz", "Controlled rotation about Z", rotation("Z"), 1, qasm="crz", catalyst="CRZ"),
-        _rotating(
-            "cphase", "Controlled phase shift", _PHASE, 1, is_symmetric=True, qasm="cp", catalyst="ControlledPhaseShift"
-        ),
-        _rotating("rxx", "Rotation about XX", rotation("XX"), is_symmetric=True, catalyst="IsingXX"),
-        _rotating("ryy", "Rotation about YY", rotation("YY"), is_symmetric=True, catalyst="IsingYY"),
-        _rotating("rzz", "Rotation about ZZ", rotation("ZZ"), is_symmetric=True, catalyst="IsingZZ"),
+def _between(outer: str, core: str, *, adjoint: bool = False, angles: int = 0) -> Decomposition:
+    """`core`, between `outer` (or its adjoint) on each wire and the inverse of that."""
+    return lambda *given: conjugated(
+        [Call(outer, (wire,), adjoint=adjoint) for wire in given[angles:]], Call(core, given[angles:], given[:angles])
     )
-}
+
+
+def _toffoli(*wires: Any) -> list[Call]:
+    """4abc is the sum of the parities of all subsets of {a, b, c}, with a minus for the pairs."""
+    phases = (
+        conjugated([on("cnot", wire, last) for wire in others], Call("t", (last,), adjoint=size == 2))
+        for size in (1, 2, 3)
+        for *others, last in itertools.combinations(wires, size)
+    )
+    return conjugated([on("h", wires[2])], *itertools.chain(*phases))
+
+
+_RECORDS = (
+    Gate(
+        "h",
+        "Hadamard",
+        (fixed(np.array([[1, 1], [1, -1]]) / np.sqrt(2)),),
+        "self",
+        decompositions=[lambda w: conjugated([on("ry", w, by=-pi / 4)], on("z", w))],
+        up_to_phase=[lambda w: [on("s", w), on("sx", w), on("s", w)]],
+        qasm="h",
+        catalyst="Hadamard",
+        stim="H",
+    ),
+    Gate(
+        "x",
+        "Pauli X",
+        (X,),
+        "self",
+        decompositions=[_between("h", "z"), lambda w: [on("sx", w)] * 2],
+        up_to_phase=[lambda w: [on("rx", w, by=pi)]],
+        qasm="x",
+        catalyst="PauliX",
+        stim="X",
+    ),
+    Gate(
+        "y",
+        "Pauli Y",
+        (fixed(PAULIS["Y"]),),
+        "self",
+        decompositions=[_between("s", "x", adjoint=True)],
+        up_to_phase=[lambda w: [on("ry", w, by=pi)]],
+        qasm="y",
+        catalyst="PauliY",
+        stim="Y",
+    ),
+    Gate(
+        "z",
+        "Pauli Z",
+        (_Z,),
+        "self",
+        Conserved.BITS,
+        decompositions=[_between("h", "x"), lambda w: [on("phase", w, by=pi)], lambda w: [on("s", w)] * 2],
+        qasm="z",
+        catalyst="PauliZ",
+        stim="Z",
+    ),
+    Gate(
+        "s",
+        "Square root of Z",
+        (fixed(np.diag([1, 1j])),),
+        lambda w: [on("z", w), on("s", w)],
+        Conserved.BITS,
+        decompositions=[_between("h", "sx"), lambda w: [on("phase", w, by=pi / 2)], lambda w: [on("t", w)] * 2],
+        qasm="s",
+        catalyst="S",
+        stim="S",
+    ),
+    Gate(
+        "t",
+        "Fourth root of Z",
+        (fixed(np.diag([1, np.exp(0.25j * pi)])),),
+        lambda w: [on("s", w).inverse(), on("t", w)],
+        Conserved.BITS,
+        decompositions=[lambda w: [on("phase", w, by=pi / 4)]],
+        qasm="t",
+        catalyst="T",
+    ),
+    Gate(
+        "sx",
+        "Square root of X",
+        (fixed(np.array([[1 + 1j, 1 - 1j], [1 - 1j, 1 + 1j]]) / 2),),
+        lambda w: [on("x", w), on("sx", w)],
+        decompositions=[_between("h", "s")],
+        up_to_phase=[lambda w: [on("rx", w, by=pi / 2)]],
+        qasm="sx",
+        stim="SQRT_X",
+    ),
+    Gate("cnot", "Controlled X", (X,), "self", controls=1, qasm="cx", catalyst="CNOT", stim="CX", label=NOT),
+    Gate(
+        "cz",
+        "Controlled Z",
+        (_Z,),
+        "self",
+        Conserved.BITS,
+        controls=1,
+        up_to_phase=[lambda a, b: [on("rzz", a, b, by=-pi / 2), on("s", a), on("s", b)]],
+        is_symmetric=True,
+        qasm="cz",
+        catalyst="CZ",
+        stim="CZ",
+        label="Z",
+    ),
+    Gate(
+        "swap",
+        "Swap",
+        (_SWAP,),
+        "self",
+        Conserved.WEIGHT,
+        decompositions=[lambda a, b: conjugated([on("cnot", b, a)], on("cnot", a, b))],
+        is_symmetric=True,
+        qasm="swap",
+        catalyst="SWAP",
+        stim="SWAP",
+        label=CROSS,
+    ),
+    Gate(
+        "toffoli",
+        "X with two controls",
+        (X,),
+        "self",
+        controls=2,
+        up_to_phase=[_toffoli],
+        qasm="ccx",
+        catalyst="Toffoli",
+        label=NOT,
+    ),
+    Gate(
+        "cswap",
+        "Controlled swap",
+        (_SWAP,),
+        "self",
+        Conserved.WEIGHT,
+        controls=1,
+        qasm="cswap",
+        catalyst="CSWAP",
+        label=CROSS,
+    ),
+    _rotation(
+        "rx",
+        "Rotation about X",
+        rotation("X"),
+        shift_rule=TWO_TERMS,
+        decompositions=[_between("h", "rz", angles=1), _between("s", "ry", angles=1)],
+        qasm="rx",
+        catalyst="RX",
+    ),
+    _rotation(
+        "ry",
+        "Rotation about Y",
+        rotation("Y"),
+        shift_rule=TWO_TERMS,
+        decompositions=[_between("s", "rx", adjoint=True, angles=1)],
+        up_to_phase=[lambda angle, w: [on("rot", w, by=(0.0, angle, 0.0))]],
+        qasm="ry",
+        catalyst="RY",
+    ),
+    _rotation(
+        "rz",
+        "Rotation about Z",
+        rotation("Z"),
+        conserves=Conserved.BITS,
+        shift_rule=TWO_TERMS,
+        decompositions=[
+            _between("h", "rx", angles=1),
+            lambda angle, w: conjugated([on("ry", w, by=pi / 2)], on("rx", w, by=angle)),
+        ],
+        up_to_phase=[
+            lambda angle, w: [on("phase", w, by=angle)],
+            lambda angle, w: [on("rot", w, by=(angle, 0.0, 0.0))],
+        ],
+        qasm="rz",
+        catalyst="RZ",
+    ),
+    _rotation(
+        "phase",
+        "Phase shift",
+        _PHASE,
+        conserves=Conserved.BITS,
+        shift_rule=TWO_TERMS,
+        up_to_phase=[lambda angle, w: [on("rz", w, by=angle)]],
+        qasm="p",
+        catalyst="PhaseShift",
+    ),
+    Gate(
+        "rot",
+        "RZ(phi), RY(theta), then RZ(omega)",
+        tuple(map(rotation, "ZYZ")),
+        "negated",
+        angles=("phi", "theta", "omega"),
+        shift_rule=TWO_TERMS,
+        decompositions=[
+            lambda phi, theta, omega, w: [on("rz", w, by=phi), on("ry", w, by=theta), on("rz", w, by=omega)]
+        ],
+        catalyst="Rot",
+    ),
+    _rotation(
+        "crx",
+        "Controlled rotation about X",
+        rotation("X"),
+        controls=1,
+        shift_rule=FOUR_TERMS,
+        qasm="crx",
+        catalyst="CRX",
+        label="RX",
+    ),
+    _rotation(
+        "cry",
+        "Controlled rotation about Y",
+        rotation("Y"),
+        controls=1,
+        shift_rule=FOUR_TERMS,
+        qasm="cry",
+        catalyst="CRY",
+        label="RY",
+    ),
+    _rotation(
+        "crz",
+        "Controlled rotation about Z",
+        rotation("Z"),
+        conserves=Conserved.BITS,
+        controls=1,
+        shift_rule=FOUR_TERMS,
+        decompositions=[
+            lambda angle, a, b: [
+                on("rz", b, by=angle * 0.5),
+                *conjugated([on("cnot", a, b)], on("rz", b, by=angle * -0.5)),
+            ]
+        ],
+        qasm="crz",
+        catalyst="CRZ",
+        label="RZ",
+    ),
+    _rotation(
+        "cphase",
+        "Controlled phase shift",
+        _PHASE,
+        conserves=Conserved.BITS,
+        controls=1,
+        shift_rule=TWO_TERMS,
+        decompositions=[lambda angle, a, b: [on("crz", a, b, by=angle), on("phase", a, by=angle * 0.5)]],
+        is_symmetric=True,
+        qasm="cp",
+        catalyst="ControlledPhaseShift",
+        label="PHASE",
+    ),
+    _rotation(
+        "rxx",
+        "Rotation about XX",
+        rotation("XX"),
+        conserves=Conserved.PARITY,
+        shift_rule=TWO_TERMS,
+        decompositions=[pauli_rotation("XX"), _between("h", "rzz", angles=1), _between("s", "ryy", angles=1)],
+        is_symmetric=True,
+        catalyst="IsingXX",
+    ),
+    _rotation(
+        "ryy",
+        "Rotation about YY",
+        rotation("YY"),
+        conserves=Conserved.PARITY,
+        shift_rule=TWO_TERMS,
+        decompositions=[pauli_rotation("YY")],
+        is_symmetric=True,
+        catalyst="IsingYY",
+    ),
+    _rotation(
+        "rzz",
+        "Rotation about ZZ",
+        rotation("ZZ"),
+        conserves=Conserved.BITS,
+        shift_rule=TWO_TERMS,
+        decompositions=[pauli_rotation("ZZ"), _between("h", "rxx", angles=1)],
+        is_symmetric=True,
+        catalyst="IsingZZ",
+    ),
+)
+GATES = {gate.name: gate for gate in _RECORDS}
 UNITARY_OPS = (*GATES, "pauli_rot", "unitary")
 """The ops that take `wires`, `controls` and `adjoint`."""

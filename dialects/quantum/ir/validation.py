@@ -81,6 +81,15 @@ def shots(count: int | None) -> None:
         raise BridgeError(f"{count} shots are too few", fix="ask for at least one")
 
 
+def no_shots(count: int | None) -> None:
+    """Refuse to differentiate a readout that has a number of shots."""
+    if count is not None:
+        raise BridgeError(
+            "an estimate from finite shots has no gradient of its own",
+            fix='compile the program with gradient="parameter-shift"',
+        )
+
+
 def outcomes(count: int) -> int:
     """The size of a readout over so many wires."""
     if count > MAX_SIMULATED:

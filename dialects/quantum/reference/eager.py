@@ -6,19 +6,20 @@ from collections.abc import Sequence
 
 import torch
 
-from dialects.quantum.ir.gates import PAULIS, Gate, GateMatrix
+from dialects.quantum.ir.matrices import PAULIS, GateMatrix
+from dialects.quantum.ir.records import Gate
 from dialects.quantum.ir.register import Layout
 
 Tensor = torch.Tensor
 Wires = Sequence[int]
 
 
-def amplitudes(q: Tensor) -> Tensor:
+def state(q: Tensor) -> Tensor:
     return torch.complex(q[..., 0], q[..., 1])
 
 
-def register(state: Tensor) -> Tensor:
-    return torch.stack([state.real, state.imag], -1)
+def register(amplitudes: Tensor) -> Tensor:
+    return torch.stack([amplitudes.real, amplitudes.imag], -1)
 
 
 def _grouped(state: Tensor, wires: Wires) -> Tensor:
@@ -50,33 +51,33 @@ def _pauli_times(state: Tensor, word: str, wires: Wires) -> Tensor:
     return state
 
 
-def _matrix(form: GateMatrix, angle: Tensor | None) -> Tensor:
-    parts = (form.constant, form.cosine, form.sine)
+def _matrix(factor: GateMatrix, angle: Tensor | None) -> Tensor:
+    parts = (factor.constant, factor.cosine, factor.sine)
     constant, cosine, sine = (torch.tensor(part.tolist(), dtype=torch.complex128) for part in parts)
     if angle is None:
         return constant
-    scaled = form.rate * angle.to(torch.float64)[..., None, None]
+    scaled = factor.rate * angle.to(torch.float64)[..., None, None]
     return constant + scaled.cos() * cosine + scaled.sin() * sine
 
 
 def unitary(q: Tensor, matrix: Tensor, wires: Wires, controls: Wires, adjoint: bool) -> Tensor:
-    return register(_times(amplitudes(q), matrix.mH if adjoint else matrix, wires, controls))
+    return register(_times(state(q), matrix.mH if adjoint else matrix, wires, controls))
 
 
 def gate(record: Gate, q: Tensor, wires: Wires, controls: Wires, adjoint: bool, **angles: Tensor) -> Tensor:
     given: list[Tensor | None] = [angles[name] for name in record.angles] or [None]
-    product, *later = (_matrix(form, angle) for form, angle in zip(record.factors, given, strict=True))
+    product, *later = (_matrix(factor, angle) for factor, angle in zip(record.factors, given, strict=True))
     for factor in later:
         product = factor @ product
     return unitary(q, product, wires[record.controls :], [*controls, *wires[: record.controls]], adjoint)
 
 
 def pauli_rot(q: Tensor, angle: Tensor, word: str, wires: Wires, controls: Wires, adjoint: bool) -> Tensor:
-    state = amplitudes(q)
+    psi = state(q)
     half = angle.to(torch.float64)[..., None] / (-2 if adjoint else 2)
-    rotated = (half.cos() * state - 1j * half.sin() * _pauli_times(state, word, wires)).to(state.dtype)
+    rotated = (half.cos() * psi - 1j * half.sin() * _pauli_times(psi, word, wires)).to(psi.dtype)
     if controls:
-        parts = _grouped(state, controls)[..., :-1, :], _grouped(rotated, controls)[..., -1:, :]
+        parts = _grouped(psi, controls)[..., :-1, :], _grouped(rotated, controls)[..., -1:, :]
         rotated = _ungrouped(torch.cat(parts, -2), controls)
     return register(rotated)
 
@@ -86,10 +87,6 @@ def prepare(q: Tensor, amplitudes: Tensor, wires: Wires) -> Tensor:
     return register(_ungrouped(amplitudes.to(rest.dtype)[..., None] * rest, wires))
 
 
-def state(q: Tensor) -> Tensor:
-    return amplitudes(q)
-
-
 def probs(q: Tensor, wires: Wires | None) -> Tensor:
     weights = q.square().sum(-1)
     return weights if wires is None else _grouped(weights, wires).sum(-1)
@@ -97,7 +94,7 @@ def probs(q: Tensor, wires: Wires | None) -> Tensor:
 
 def collapse(q: Tensor, bit: Tensor, wire: int, reset: bool) -> Tensor:
     """The register once `bit` has been measured."""
-    groups, one = _grouped(amplitudes(q), [wire]), bit[..., None]
+    groups, one = _grouped(state(q), [wire]), bit[..., None]
     kept = torch.where(one, groups[..., 1, :], groups[..., 0, :])
     kept = kept / torch.linalg.vector_norm(kept, dim=-1, keepdim=True)
     stays_one = one & (not reset)
@@ -109,7 +106,7 @@ def _overlap(a: Tensor, b: Tensor) -> Tensor:
 
 
 def paulis(q: Tensor, words: Sequence[str]) -> Tensor:
-    psi = amplitudes(q)
+    psi = state(q)
     return torch.stack([_overlap(psi, _pauli_times(psi, word, range(len(word)))) for word in words], -1)
 
 
@@ -126,7 +123,7 @@ def expval_z(q: Tensor, wires: Wires) -> Tensor:
 
 
 def var(q: Tensor, coefficients: Tensor | None, words: Sequence[str]) -> Tensor:
-    psi = amplitudes(q)
+    psi = state(q)
     applied = torch.zeros_like(psi)
     for k, word in enumerate(words):
         weight = 1 if coefficients is None else coefficients[..., k, None].to(q.dtype)
@@ -151,7 +148,16 @@ def counts(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
     return torch.zeros_like(probs(q, wires), dtype=torch.int64).scatter_add(-1, outcomes, torch.ones_like(outcomes))
 
 
-def estimated(exact: Tensor, shots: int) -> Tensor:
-    """The mean of `shots` results of ±1 for each expectation value."""
+def estimated_expval(q: Tensor, coefficients: Tensor | None, words: Sequence[str], shots: int) -> Tensor:
+    """From the mean of `shots` results of ±1 for each word."""
+    exact = paulis(q, words)
     ones = torch.rand(*exact.shape, shots, dtype=torch.float64) < (1 + exact[..., None]) / 2
-    return (2 * ones.sum(-1).to(exact.dtype) - shots) / shots
+    return weighted((2 * ones.sum(-1).to(exact.dtype) - shots) / shots, coefficients)
+
+
+def estimated_expval_z(q: Tensor, wires: Wires, shots: int) -> Tensor:
+    return (1 - 2 * sample(q, shots, wires).to(q.dtype)).mean(-2)
+
+
+def estimated_probs(q: Tensor, wires: Wires | None, shots: int) -> Tensor:
+    return counts(q, shots, wires).to(q.dtype) / shots

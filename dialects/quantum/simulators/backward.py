@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from bridge import hlo
+from dialects.quantum.ir.calls import angle_names
+from dialects.quantum.ir.checks import Wire
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.simulators.forward import (
     checked_wires,
@@ -18,9 +22,8 @@ from dialects.quantum.simulators.forward import (
     z_terms,
 )
 from dialects.quantum.simulators.lowering import LoweringContext, PendingRegister, rule
-from dialects.quantum.simulators.simulator import COTANGENT, Pauli, Tensor
-from dialects.quantum.simulators.statevector.stablehlo import conjugate_transpose
-from dialects.quantum.simulators.steps import Step, Wire, steps_of
+from dialects.quantum.simulators.simulator import COTANGENT, Pauli, Tensor, conjugate_transpose
+from dialects.quantum.simulators.steps import Step, steps_of
 from dialects.quantum.simulators.variance import Variance
 
 _IDENTITY = Pauli(0, 0, 0)
@@ -44,10 +47,13 @@ def _read_cotangent(ctx: LoweringContext, pair: PendingRegister) -> Tensor:
 
 @rule(*(f"{name}_backward" for name in (*GATES, "pauli_rot")))
 def _gate(ctx: LoweringContext, pair: PendingRegister, **arguments: Any) -> list[Any]:
-    steps = steps_of(ctx.name.removesuffix("_backward"), checked_wires(pair, arguments))
+    steps = steps_of(name := ctx.name.removesuffix("_backward"), checked_wires(pair, arguments))
     pair.steps += reversed(steps)
-    varying = [step for step in steps if step.parameter is not None][:: -1 if arguments["adjoint"] else 1]
-    return [pair, *(lambda found, step=step: found[step] for step in varying)]
+
+    def gradient(angle: Tensor, found: Mapping[Step, Tensor]) -> Tensor:
+        return functools.reduce(operator.add, (found[step] for step in steps if step.parameter is angle))
+
+    return [pair, *(functools.partial(gradient, arguments[key]) for key in angle_names(name))]
 
 
 @rule("unitary_backward")

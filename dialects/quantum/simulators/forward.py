@@ -9,12 +9,11 @@ import torch
 
 from bridge import ext, hlo
 from dialects.quantum.ir import validation
-from dialects.quantum.ir.checks import check_isometry
+from dialects.quantum.ir.checks import Wire, check_isometry
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.simulators.lowering import LoweringContext, PendingRegister, rule
-from dialects.quantum.simulators.simulator import Pauli, Tensor
-from dialects.quantum.simulators.statevector.stablehlo import conjugate_transpose
-from dialects.quantum.simulators.steps import Step, Wire, steps_of
+from dialects.quantum.simulators.simulator import Pauli, Tensor, conjugate_transpose
+from dialects.quantum.simulators.steps import Step, steps_of
 from dialects.quantum.simulators.variance import Variance
 
 

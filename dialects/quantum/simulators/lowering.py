@@ -13,11 +13,11 @@ import torch
 
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
-from dialects.quantum.ir.checks import check_wires
+from dialects.quantum.ir.checks import Wire, check_wires
 from dialects.quantum.ir.register import MAX_SIMULATED, PAIR, REGISTER, Layout
 from dialects.quantum.simulators import if_conversion
 from dialects.quantum.simulators.simulator import Simulator
-from dialects.quantum.simulators.steps import Step, Wire
+from dialects.quantum.simulators.steps import Step
 
 SimulatorClass = Callable[[Layout, int], Simulator]
 Rule = Callable[..., Any]

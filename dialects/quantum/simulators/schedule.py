@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from bridge import ext, hlo
-from dialects.quantum.ir.gates import GateMatrix, fixed
-from dialects.quantum.simulators.steps import Kind, Step, Wire
+from dialects.quantum.ir.checks import Wire
+from dialects.quantum.ir.matrices import GateMatrix, fixed
+from dialects.quantum.simulators.steps import Kind, Step
 
 COLUMNS = KIND, TARGET, CONTROLS, MATRIX, FAMILY = range(5)
 """A row of the table. The controls are a mask with bit w for wire w."""
@@ -100,11 +101,11 @@ class _Group:
     given: list[Step] = dataclasses.field(default_factory=list)
 
     def _parts(self, name: str) -> hlo.Tensor:
-        return _entries([getattr(step.form, name) for step in self.rotations])
+        return _entries([getattr(step.matrix, name) for step in self.rotations])
 
     @functools.cached_property
     def _rates(self) -> hlo.Tensor:
-        return hlo.constant([step.form.rate for step in self.rotations if step.form])
+        return hlo.constant([step.matrix.rate for step in self.rotations if step.matrix])
 
     @functools.cached_property
     def _waves(self) -> tuple[hlo.Tensor, hlo.Tensor]:
@@ -137,11 +138,11 @@ class _Group:
 def _known(step: Step, folding: bool) -> GateMatrix | None:
     """The step as a fixed matrix, if it is one."""
     if step.parameter is None:
-        return step.form
-    if not folding or step.parameter.ndim > (0 if step.form else 2):
+        return step.matrix
+    if not folding or step.parameter.ndim > (0 if step.matrix else 2):
         return None
     value = hlo.constant_value(step.parameter)
-    return None if value is None else fixed(step.form.at(float(value)) if step.form else np.asarray(value))
+    return None if value is None else fixed(step.matrix.at(float(value)) if step.matrix else np.asarray(value))
 
 
 def _kind(step: Step) -> Wire:
@@ -161,8 +162,8 @@ class Schedule:
             if (known := _known(step, folding)) is not None:
                 constants.setdefault(known, []).append(step)
             elif step.parameter is not None:
-                group = batched if step.parameter.ndim > (0 if step.form else 2) else shared
-                (group.rotations if step.form else group.given).append(step)
+                group = batched if step.parameter.ndim > (0 if step.matrix else 2) else shared
+                (group.rotations if step.matrix else group.given).append(step)
         varying = [*shared.rotations, *shared.given, *batched.rotations, *batched.given]
         rows: dict[Step, int] = {}
         row = 0
@@ -173,7 +174,7 @@ class Schedule:
         self.table = integer_table(
             [(_kind(s), s.target, wire_mask(s.controls), rows[s], int(s.family)) for s in steps], len(COLUMNS)
         )
-        self.shared = hlo.concatenate([_entries([form.constant for form in constants]), *shared.matrices()])
+        self.shared = hlo.concatenate([_entries([matrix.constant for matrix in constants]), *shared.matrices()])
         self.batched = hlo.concatenate(batched.matrices() or [hlo.full((copies, 0, ENTRIES), 0, torch.float64)], 1)
         self.cotangents_shape = (copies, self.shared.shape[0] + self.batched.shape[1], ENTRIES)
 

@@ -10,13 +10,18 @@ from collections.abc import Sequence
 
 from bridge import hlo
 from bridge.ext import ir
+from dialects.quantum.ir.checks import Wire
 from dialects.quantum.ir.register import Layout
 from dialects.quantum.simulators.schedule import Schedule, complex_entries, real_entries
-from dialects.quantum.simulators.steps import Step, Wire
+from dialects.quantum.simulators.steps import Step
 
 Tensor = hlo.Tensor
 STATE, COTANGENT = 0, 1
 """The halves of a pair. A register has only the first."""
+
+
+def conjugate_transpose(matrix: Tensor) -> Tensor:
+    return hlo.conjugate(hlo.transpose(matrix, [*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,22 +1,23 @@
-"""Every gate as a few steps: a CNOT, an X, or a 2×2 matrix on one wire under controls. Both simulators run steps."""
+"""Every gate as a few steps: a CNOT, an X, or a 2×2 matrix on one wire under controls. Simulators run steps."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 from bridge import hlo
-from dialects.quantum.ir.gates import GATES, IDENTITY, SWAP, GateMatrix, S, X, rotation
-
-Wire: TypeAlias = "int | hlo.Tensor"
-
-_GLOBAL_PHASE = GateMatrix(0 * IDENTITY, IDENTITY, -1j * IDENTITY, 0.5)
+from dialects.quantum.ir.calls import angle_names, calls_of, expand
+from dialects.quantum.ir.checks import Wire
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.matrices import GateMatrix, X, fixed
 
 
 class Kind(enum.IntEnum):
+    """How a step moves amplitudes."""
+
     FLIP = 0
     """X under at most one control, which only renames basis states."""
     DENSE = 1
@@ -26,7 +27,7 @@ class Kind(enum.IntEnum):
 
 
 class MatrixFamily(enum.IntEnum):
-    """What a matrix can vary by. A product is at least as general as its factors."""
+    """The family that a step's matrix varies within. A product is at least as general as its factors."""
 
     FIXED = 0
     PHASES = 1
@@ -36,16 +37,19 @@ class MatrixFamily(enum.IntEnum):
     """It need not even be unitary."""
 
 
+_FAMILIES: dict[str | None, MatrixFamily] = {"X": MatrixFamily.ABOUT_X, "Y": MatrixFamily.ABOUT_Y}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """`form` at `parameter`, an angle; or with no form, `parameter` is the matrix itself.
+    """`matrix` at `parameter`, an angle; or with no `matrix`, `parameter` is the matrix itself.
 
     Only for a simulator that `can_defer` such matrices, it may be 4×4, on the target and then on its one control.
     """
 
     target: Wire
     controls: tuple[Wire, ...]
-    form: GateMatrix | None
+    matrix: GateMatrix | None
     parameter: hlo.Tensor | None = None
     is_diagonal: bool = False
     condition: hlo.Tensor | None = None
@@ -53,79 +57,60 @@ class Step:
 
     @property
     def kind(self) -> Kind:
-        if self.form is X and len(self.controls) < 2:
+        if self.matrix is X and len(self.controls) < 2:
             return Kind.FLIP
-        if self.form is None and self.parameter is not None and self.parameter.shape[-1] == 4:
+        if self.matrix is None and self.parameter is not None and self.parameter.shape[-1] == 4:
             return Kind.TWO_WIRES
-        return Kind.DIAGONAL if self.is_diagonal or (self.form and self.form.is_diagonal) else Kind.DENSE
+        return Kind.DIAGONAL if self.is_diagonal or (self.matrix and self.matrix.is_diagonal) else Kind.DENSE
 
     @property
     def family(self) -> MatrixFamily:
-        if self.form is None:
+        if self.matrix is None:
             return MatrixFamily.ANY
         if self.parameter is None:
             return MatrixFamily.FIXED
-        return (
-            MatrixFamily.PHASES
-            if self.form.is_diagonal
-            else MatrixFamily.ABOUT_X
-            if self.form.sine[0, 1].imag
-            else MatrixFamily.ABOUT_Y
-        )
-
-    def inverse(self) -> Step:
-        assert self.form is not None
-        return self if self.form is X else dataclasses.replace(self, form=self.form.adjoint)
+        return MatrixFamily.PHASES if self.matrix.is_diagonal else _FAMILIES.get(self.matrix.axis, MatrixFamily.ANY)
 
 
-def _cnot(control: Wire, target: Wire) -> Step:
-    return Step(target, (control,), X)
+@dataclasses.dataclass(frozen=True)
+class _Angle:
+    """A multiple of the op's parameter `name`."""
+
+    name: str
+    factor: float = 1.0
+
+    def __mul__(self, factor: float) -> _Angle:
+        return _Angle(self.name, self.factor * factor)
+
+    def __neg__(self) -> _Angle:
+        return self * -1.0
 
 
-def _conjugated(outer: list[Step], core: Step) -> list[Step]:
-    """The outer steps undo themselves, so only the core needs the controls."""
-    return [*outer, core, *(step.inverse() for step in reversed(outer))]
-
-
-@functools.cache
-def _negated(form: GateMatrix) -> GateMatrix:
-    return dataclasses.replace(form, rate=-form.rate)
-
-
-def _pauli_rotation(word: str, angle: Any, wires: Sequence[Wire], controls: tuple[Wire, ...]) -> list[Step]:
-    """CNOTs, which cost the native simulator nothing, fold the word onto one wire."""
-    flipped = [k for k, letter in enumerate(word) if letter in "XY"]
-    signed = [k for k, letter in enumerate(word) if letter in "YZ"]
-    if not flipped and not signed:
-        return [Step(wires[0], controls, _GLOBAL_PHASE, angle)]
-    pivot = (flipped or signed)[0]
-    target = wires[pivot]
-    outer = [_cnot(target, wires[k]) for k in flipped[1:]]
-    # The word is now i^(its Ys) X Z^(its Ys) on the pivot, times Z on the other signed wires.
-    ys, others = word.count("Y"), [wires[k] for k in signed if k != pivot]
-    axis = "Z" if not flipped else "Y" if ys % 2 or others else "X"
-    if flipped and others and ys % 2 == 0:
-        outer.append(Step(target, (), S))  # Turns X into Y, which can take up the Zs.
-    outer += [_cnot(wire, target) for wire in others]
-    return _conjugated(outer, Step(target, controls, _negated(rotation(axis)) if ys % 4 > 1 else rotation(axis), angle))
-
-
-def _factor(form: GateMatrix, angle: Any, wires: Sequence[Wire], controls: tuple[Wire, ...]) -> list[Step]:
-    if form is SWAP:
-        return _conjugated([_cnot(wires[1], wires[0])], Step(wires[1], (*controls, wires[0]), X))
-    if form.word:
-        return _pauli_rotation(form.word, angle, wires, controls)
-    return [Step(wires[0], controls, form, angle)]
+@functools.lru_cache(maxsize=4096)
+def _template(name: str, word: str | None, wires: int, controls: int, adjoint: bool) -> list[tuple[Any, ...]]:
+    """Each step's target, controls, matrix and angle. Wires are positions in the op's wires, then its controls."""
+    places = {"wires": range(wires), "controls": range(wires, wires + controls), "word": word, "adjoint": adjoint}
+    calls = calls_of(name, places | {key: _Angle(key) for key in angle_names(name)}, cnots_are_free=True)
+    rows = []
+    for call in expand(calls, lambda call: GATES[call.name].is_elementary):
+        (matrix,), (angle,) = GATES[call.name].factors, call.angles or [None]
+        matrix = matrix.adjoint if call.adjoint else matrix
+        if isinstance(angle, _Angle):
+            matrix = matrix if angle.factor == 1 else dataclasses.replace(matrix, rate=matrix.rate * angle.factor)
+        elif angle is not None:
+            matrix = fixed(matrix.at(angle))
+        rows.append((call.wires[-1], (*call.controls, *call.wires[:-1]), matrix, getattr(angle, "name", None)))
+    return rows
 
 
 def steps_of(name: str, arguments: Mapping[str, Any]) -> list[Step]:
-    """The steps of a gate or of `pauli_rot`. Those with a parameter have the op's angles, in order or reversed."""
-    wires, controls = arguments["wires"], tuple(arguments["controls"])
-    if name == "pauli_rot":
-        steps = _pauli_rotation(arguments["word"], arguments["angle"], wires, controls)
-    else:
-        gate = GATES[name]
-        angles = [arguments[key] for key in gate.angles] or [None]
-        targets, controls = wires[gate.controls :], (*controls, *wires[: gate.controls])
-        steps = [step for pair in zip(gate.factors, angles, strict=True) for step in _factor(*pair, targets, controls)]
-    return [step.inverse() for step in reversed(steps)] if arguments["adjoint"] else steps
+    """The steps of a gate or of `pauli_rot`. A step's parameter is one of the op's own angles, the very object."""
+    own, controls = arguments["wires"], arguments["controls"]
+    wires, rows = (
+        [*own, *controls],
+        _template(name, arguments.get("word"), len(own), len(controls), arguments["adjoint"]),
+    )
+    return [
+        Step(wires[target], tuple(wires[k] for k in others), matrix, arguments.get(angle))
+        for target, others, matrix, angle in rows
+    ]

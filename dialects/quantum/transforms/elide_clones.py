@@ -1,4 +1,4 @@
-"""Removing the clones that only satisfy PyTorch, such as that in an idle branch, for those who cannot copy a state."""
+"""Turning a clone into a move where nothing uses its source afterwards, as in the idle arm of a branch."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ def _path(op: ir.Operation, home: ir.Block) -> list[ir.Operation]:
 
 
 def _may_follow(later: list[ir.Operation], earlier: list[ir.Operation]) -> bool:
+    """Whether the op at the end of the path `later` can run after the one at the end of `earlier`."""
     for a, b in zip(later, earlier, strict=False):
         if a != b:
             return a.block == b.block and b.is_before_in_block(a)  # Else they are the two sides of a branch.
     return True
 
 
+@ext.register_pass("quantum-remove-clones")
 def elide_clones(module: ir.Operation) -> None:
-    """A clone is a move if no other use of its source can run after it."""
+    """Remove each clone after which no other use of its source can run."""
     for op in ext.walk(module):
         if op.name == "quantum.clone":
             source = op.operands[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,88 +11,55 @@ import torch
 
 from bridge import ext, hlo
 from bridge.ext import ir
-from dialects.quantum.ir.gates import GATES, UNITARY_OPS
+from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.runs import GateOp, gate_runs
 
-_UNITARY_NAMES = {f"quantum.{name}": name for name in UNITARY_OPS}
-
-
-@dataclasses.dataclass(eq=False)
-class _Applied:
-    op: ir.Operation
-    name: str
-    arguments: dict[str, Any]
-
-    @property
-    def wires(self) -> list[Any]:
-        return [*self.arguments["controls"], *self.arguments["wires"]]
-
-    def acts_like(self, other: _Applied) -> bool:
-        """Whether the two differ at most in their angles and their direction."""
-
-        def key(gate: _Applied) -> tuple[Any, ...]:
-            is_symmetric = gate.name in GATES and GATES[gate.name].is_symmetric
-            wires = sorted(gate.arguments["wires"]) if is_symmetric else gate.arguments["wires"]
-            return gate.name, wires, sorted(gate.arguments["controls"]), gate.arguments.get("word")
-
-        return key(self) == key(other)
-
-    def remove(self) -> None:
-        ext.replace(self.op, [self.op.operands[0]])
+Combine = Callable[[GateOp, GateOp], "list[GateOp] | None"]
 
 
-Combine = Callable[[_Applied, _Applied], "list[_Applied] | None"]
+def _placement(gate: GateOp) -> tuple[Any, ...]:
+    """What two gates have in common if they differ at most in their angles and their direction."""
+    is_symmetric = gate.name in GATES and GATES[gate.name].is_symmetric
+    wires = sorted(gate.arguments["wires"]) if is_symmetric else gate.arguments["wires"]
+    return gate.name, wires, sorted(gate.arguments["controls"]), gate.arguments.get("word")
 
 
-def _runs(module: ir.Operation) -> list[list[_Applied]]:
-    """Chains of gates on fixed wires, in one block, with nothing else looking at the register in between."""
-    runs: list[list[_Applied]] = []
-    ending_in: dict[ir.Value, list[_Applied]] = {}
-    for op in ext.walk(module):
-        if op.name in _UNITARY_NAMES:
-            gate, source = _Applied(op, _UNITARY_NAMES[op.name], ext.arguments_of(op)), op.operands[0]
-            if not all(isinstance(wire, int) for wire in gate.wires):
-                continue  # It may be any wire.
-            run = ending_in.pop(source, None)
-            if run is None or len(ext.users(source)) > 1 or run[-1].op.block != op.block:
-                runs.append(run := [])
-            run.append(gate)
-            ending_in[op.result] = run
-    return runs
+def _remove(gate: GateOp) -> None:
+    ext.replace(gate.op, [gate.op.operands[0]])
 
 
 def _combine_neighbours(module: ir.Operation, combine: Combine) -> None:
     """Offer `combine` each gate with the last one before it on the same wires. It returns what is left of the two."""
-    for run in _runs(module):
-        history: dict[int, list[_Applied]] = collections.defaultdict(list)
-        for gate in run:
-            last = {history[wire][-1] if history[wire] else None for wire in gate.wires}
-            neighbour = last.pop() if len(last) == 1 else None
-            left = combine(neighbour, gate) if neighbour and neighbour.acts_like(gate) else None
-            for wire in gate.wires:
-                if left is None:
-                    history[wire].append(gate)
-                else:
-                    history[wire][-1:] = left
+    for run in gate_runs(ext.walk(module)):
+        # A wire that is known only at run time may be any wire, so nothing moves across its gate.
+        for is_fixed, gates in itertools.groupby(run, lambda gate: gate.has_fixed_wires):
+            history: dict[int, list[GateOp]] = collections.defaultdict(list)
+            for gate in gates if is_fixed else ():
+                last = {history[wire][-1] if history[wire] else None for wire in gate.wires}
+                neighbour = last.pop() if len(last) == 1 else None
+                left = combine(neighbour, gate) if neighbour and _placement(neighbour) == _placement(gate) else None
+                for wire in gate.wires:
+                    history[wire][-1:] = [*history[wire][-1:], gate] if left is None else left
 
 
-def _cancel(first: _Applied, second: _Applied) -> list[_Applied] | None:
-    if first.name == "unitary":
+def _cancel(first: GateOp, second: GateOp) -> list[GateOp] | None:
+    if "matrix" in first.arguments:
         return None  # Its check must still run.
     same_angles = list(first.op.operands)[1:] == list(second.op.operands)[1:]
     opposite = first.arguments["adjoint"] != second.arguments["adjoint"]
     if not ((same_angles and opposite) or (first.name in GATES and GATES[first.name].is_own_inverse)):
         return None
-    second.remove()
-    first.remove()
+    _remove(second)
+    _remove(first)
     return []
 
 
-def _signed_angle(gate: _Applied) -> hlo.Tensor:
+def _signed_angle(gate: GateOp) -> hlo.Tensor:
     angle = hlo.convert(gate.arguments["angle"], torch.float64)
     return -angle if gate.arguments["adjoint"] else angle
 
 
-def _merge(first: _Applied, second: _Applied) -> list[_Applied] | None:
+def _merge(first: GateOp, second: GateOp) -> list[GateOp] | None:
     if "angle" not in first.arguments:
         return None
     with ext.before(second.op):
@@ -100,8 +67,8 @@ def _merge(first: _Applied, second: _Applied) -> list[_Applied] | None:
         arguments = ext.arguments_of(second.op) | {"angle": total, "adjoint": False}
         (q,) = ext.build_op(getattr(torch.ops.quantum, second.name), [second.op.result.type], **arguments)
     ext.replace(second.op, [q.value])
-    first.remove()
-    return [_Applied(q.value.owner.operation, second.name, arguments)]
+    _remove(first)
+    return [GateOp(q.value.owner.operation)]
 
 
 @ext.register_pass("quantum-cancel-inverses")
@@ -114,13 +81,3 @@ def cancel_inverses(module: ir.Operation) -> None:
 def merge_rotations(module: ir.Operation) -> None:
     """Replace two rotations about one axis by one with the sum of their angles."""
     _combine_neighbours(module, _merge)
-
-
-@ext.register_pass("quantum-remove-clones")
-def remove_clones(module: ir.Operation) -> None:
-    """A clone of a register that nothing else uses is a move."""
-    for op in ext.walk(module):
-        if op.name == "quantum.clone" and len(ext.users(source := op.operands[0])) == 1:
-            owner = ext.producer(source)
-            if (source.owner if owner is None else owner.block) == op.block:
-                ext.replace(op, [source])

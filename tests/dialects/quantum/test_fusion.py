@@ -7,7 +7,7 @@ import torch
 
 import bridge
 from dialects import quantum as qu
-from dialects.quantum.ir.gates import X
+from dialects.quantum.ir.matrices import X
 from dialects.quantum.simulators.statevector.stablehlo import blocks
 from dialects.quantum.simulators.statevector.stablehlo.fusion import blocks_of
 from dialects.quantum.simulators.steps import Step

@@ -6,8 +6,8 @@ import bridge
 from bridge import BridgeError
 from dialects import quantum as qu
 from dialects.quantum.devices import Device, Recorder, Stim, decompose_into
-from dialects.quantum.ir.calls import Call
 from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.records import Call
 from dialects.quantum.transforms.decompose import decomposed
 from tests.dialects.quantum.interop.circuits import ANGLES, CASES, f64, h2_energy
 

@@ -10,12 +10,12 @@ import torch
 
 from bridge import hlo, kernels
 from bridge.ext import ir
+from dialects.quantum.ir.checks import Wire
 from dialects.quantum.ir.register import Layout
 from dialects.quantum.simulators.schedule import Schedule, integer_table
 from dialects.quantum.simulators.simulator import STATE, Pauli, Simulator, Tensor
 from dialects.quantum.simulators.statevector.native import paulis, queue, state, walks
 from dialects.quantum.simulators.statevector.native.state import Machine, Tuning
-from dialects.quantum.simulators.steps import Wire
 
 Kernel = Callable[[Machine, kernels.Frame], None]
 

@@ -30,11 +30,6 @@ def overlaps(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
     return hlo.reduce_many(products, [0] * count, [last], lambda *xs: [xs[k] + xs[count + k] for k in range(count)])
 
 
-def conjugate_transpose(matrix: Tensor) -> Tensor:
-    rank = matrix.ndim
-    return hlo.conjugate(hlo.transpose(matrix, [*range(rank - 2), rank - 1, rank - 2]))
-
-
 def contract(a: Tensor, a_dim: int, b: Tensor, b_dim: int) -> Tensor:
     """A product of two stacks of matrices, summed over one dimension of each, counted from the end."""
     stack = list(range(a.ndim - 2))

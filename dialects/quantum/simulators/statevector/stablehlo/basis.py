@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from bridge import ext, hlo
+from dialects.quantum.ir.checks import Wire
 from dialects.quantum.simulators.simulator import Tensor
 from dialects.quantum.simulators.statevector.stablehlo.algebra import repeat, take
-from dialects.quantum.simulators.steps import Wire
 
 _NONE = 1 << 20  # Above every place.
 

@@ -29,7 +29,7 @@ _MAX_ENTRIES = 1 << 16
 
 
 def _is_batched(step: Step) -> bool:
-    return step.parameter is not None and step.parameter.ndim > (0 if step.form else 2)
+    return step.parameter is not None and step.parameter.ndim > (0 if step.matrix else 2)
 
 
 class Blocks:

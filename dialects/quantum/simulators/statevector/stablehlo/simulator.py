@@ -8,16 +8,17 @@ import torch
 
 from bridge import BridgeError, hlo
 from bridge.ext import ir
+from dialects.quantum.ir.checks import Wire
 from dialects.quantum.ir.register import Layout
 from dialects.quantum.simulators import schedule as columns
 from dialects.quantum.simulators.schedule import Schedule, complex_entries
-from dialects.quantum.simulators.simulator import COTANGENT, STATE, Pauli, Simulator, Tensor
-from dialects.quantum.simulators.statevector.stablehlo.algebra import conjugate_transpose, contract, repeat, take
+from dialects.quantum.simulators.simulator import COTANGENT, STATE, Pauli, Simulator, Tensor, conjugate_transpose
+from dialects.quantum.simulators.statevector.stablehlo.algebra import contract, repeat, take
 from dialects.quantum.simulators.statevector.stablehlo.basis import Basis
 from dialects.quantum.simulators.statevector.stablehlo.blocks import Blocks
 from dialects.quantum.simulators.statevector.stablehlo.paulis import Terms
 from dialects.quantum.simulators.statevector.stablehlo.stepping import RuntimeStep, matrices_of
-from dialects.quantum.simulators.steps import Step, Wire
+from dialects.quantum.simulators.steps import Step
 
 _MIN_LOCAL_QUBITS = 4
 """A register is split only if this many of its qubits remain on each device."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from bridge import hlo
 from dialects.quantum.simulators.schedule import Schedule, real_entries
-from dialects.quantum.simulators.simulator import COTANGENT, STATE, Tensor
-from dialects.quantum.simulators.statevector.stablehlo.algebra import conjugate_transpose, overlaps
+from dialects.quantum.simulators.simulator import COTANGENT, STATE, Tensor, conjugate_transpose
+from dialects.quantum.simulators.statevector.stablehlo.algebra import overlaps
 
 
 def matrices_of(schedule: Schedule, copies: int) -> Tensor:
