@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ctypes import CFUNCTYPE, POINTER, Structure, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, Structure, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import torch
 
 VERSION = (0, 3)
 METADATA_EXTENSION = 1
+CANCELLED = 1
 DTYPES = {
     1: torch.bool,
     2: torch.int8,
@@ -73,4 +74,9 @@ class CallFrame(Structure):
     ]
 
 
-Handler = CFUNCTYPE(c_void_p, POINTER(CallFrame))
+class Api(Structure):
+    _fields_ = [*_HEAD, ("version", c_size_t * 3), ("internal", c_void_p), ("create_error", c_void_p)]
+
+
+class ErrorArguments(Structure):
+    _fields_ = [*_HEAD, ("message", c_void_p), ("code", c_int)]

@@ -118,6 +118,15 @@ def call_c(name: str, result: torch.dtype | None, *args: Value | Pointer) -> Any
     return _call(name, kind, operands)
 
 
+def call_address(address: Value, result: torch.dtype | None, *args: Value | Pointer) -> Any:
+    """`call_c`, for a function that is known by its address."""
+    operands, kind = [arg.ir for arg in args], value_type(result) if result else None
+    signature = ir.FunctionType.get([operand.type for operand in operands], [kind] if kind else [])
+    callee = emit("builtin.unrealized_conversion_cast", signature, Pointer.at(address, torch.int64).ir)
+    returned = emit("func.call_indirect", kind, callee, *operands)
+    return Value(returned) if result else None
+
+
 def address_of(name: str, inputs: int, results: int) -> Pointer:
     """The address of a function that takes and returns so many pointers."""
     kind = ir.FunctionType.get([pointer_type()] * inputs, [pointer_type()] * results)

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch_mlir import ir
-from torch_mlir.execution_engine import ExecutionEngine
-from torch_mlir.passmanager import PassManager
 
 from bridge.adapters import xla_ffi
 from bridge.adapters.jax import register_handler
 from bridge.errors import BridgeError
-from bridge.ir.context import diagnostic_error
-from bridge.kernels.control import address_of, building, define, otherwise, variable, when
-from bridge.kernels.lanes import vector_bytes
-from bridge.kernels.threads import runtime_symbols
-from bridge.kernels.values import Pointer, Value, constant, pointer_type
-from bridge.support.disk_cache import Entry, source_digest
-from bridge.support.timing import stage
+from bridge.kernels.control import allocate, call_address, otherwise, variable, when
+from bridge.kernels.native_module import NativeModule
+from bridge.kernels.values import Pointer, Value
 
-_TO_LLVM = (
-    "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-math-to-libm,convert-to-llvm,"
-    "reconcile-unrealized-casts"
-)
-_OPTIMIZATION = 2
-_LANGUAGE_SOURCES = ("bridge.kernels", "bridge.adapters.xla_ffi", "bridge.ir.dtypes")
 _libraries: dict[str, Library] = {}
 
 
@@ -44,29 +29,44 @@ def _follow(structure: Pointer, field: Any, dtype: torch.dtype = torch.int64) ->
 
 
 class Frame:
-    """One custom call's buffers. Positions may be known only at run time."""
+    """What a kernel of a `Library` gets: the buffers of its custom call. A position may be a run-time value."""
 
     def __init__(self, address: Pointer) -> None:
-        self.address = address
+        self.address, self._error = address, variable(0)
 
     def _buffer(self, group: Any, position: Value | int) -> Pointer:
         return Pointer.at(_follow(_field(self.address, group), xla_ffi.Buffers.buffers)[position], torch.int64)
 
     def operand(self, position: Value | int, dtype: torch.dtype) -> Pointer:
+        """The elements of an operand, in row-major order. Nothing checks `dtype`."""
         return _follow(self._buffer(xla_ffi.CallFrame.operands, position), xla_ffi.Buffer.data, dtype)
 
     def result(self, position: Value | int, dtype: torch.dtype) -> Pointer:
+        """The elements of a result. They are uninitialised unless it takes over the memory of an operand."""
         return _follow(self._buffer(xla_ffi.CallFrame.results, position), xla_ffi.Buffer.data, dtype)
 
     def operand_shape(self, position: Value | int) -> Pointer:
+        """The sizes of an operand, as int64."""
         return _follow(self._buffer(xla_ffi.CallFrame.operands, position), xla_ffi.Buffer.dims)
 
     def result_shape(self, position: Value | int) -> Pointer:
+        """The sizes of a result, as int64."""
         return _follow(self._buffer(xla_ffi.CallFrame.results, position), xla_ffi.Buffer.dims)
 
 
-def _handler(kernel: Callable[[Frame], None], address: ir.Value) -> Pointer:
-    frame = Pointer(address, torch.int64)
+def abort_run(frame: Frame, message: Pointer) -> None:
+    """Make the kernel fail when it returns. XLA then runs no more ops, and raises with this C string."""
+    size = ctypes.sizeof(xla_ffi.ErrorArguments)
+    arguments = allocate(size // 8, torch.int64)
+    for slot, value in enumerate((size, 0, message.address, xla_ffi.CANCELLED)):
+        arguments[slot] = value
+    create = _field(_follow(frame.address, xla_ffi.CallFrame.api), xla_ffi.Api.create_error)[0]
+    frame._error.set(call_address(create, torch.int64, arguments))
+
+
+def handle_call(kernel: Callable[[Frame], None], frame: Pointer) -> Pointer:
+    """The body of an FFI handler that runs `kernel`. It returns XLA's error, or null."""
+    call = Frame(frame)
     extension = _follow(frame, xla_ffi.CallFrame.extension_start)
     asks_version = variable(False)
     with when(extension.address != 0):
@@ -77,8 +77,8 @@ def _handler(kernel: Callable[[Frame], None], address: ir.Value) -> Pointer:
         for field, number in zip(fields, (*xla_ffi.VERSION, 0), strict=True):
             _field(metadata, field, torch.int32)[0] = number
     with otherwise():
-        kernel(Frame(frame))
-    return Pointer.at(constant(0), torch.int64)
+        kernel(call)
+    return Pointer.at(call._error, torch.int64)
 
 
 class Library:
@@ -101,90 +101,27 @@ class Library:
     ) -> None:
         if name in _libraries:
             raise BridgeError(f"a kernel library named {name} exists already", fix="create each library once")
-        self.name = name
-        self._kernels, self._sources, self._parameters = kernels, sources, parameters
-        self._engine: object = None
+        handlers = {kernel: functools.partial(handle_call, body) for kernel, body in kernels.items()}
+        self.name, self._code = name, NativeModule(name, handlers, sources=sources, parameters=parameters)
+        self._is_loaded = False
         _libraries[name] = self
 
     def target(self, kernel: str) -> str:
+        """The name by which `hlo.custom_call` calls this one of the kernels."""
         return f"{self.name}.{kernel}"
 
     def generate(self) -> ir.Module:
-        with ir.Location.unknown():
-            module = ir.Module.create()
-            module.operation.attributes["sym_name"] = ir.StringAttr.get(self.name)
-            with building(module):
-                for name, kernel in self._kernels.items():
-                    define(f"handle_{name}", [pointer_type()], functools.partial(_handler, kernel), public=True)
-                    # The engine hands out only wrappers with packed arguments, so one of those tells the address.
-                    define(f"address_of_{name}", [], functools.partial(address_of, f"handle_{name}", 1, 1), public=True)
-        try:
-            module.operation.verify()
-        except ir.MLIRError as error:
-            raise diagnostic_error(error, f"the kernels of {self.name} are not valid") from None
-        return module
-
-    def _entry_by_source(self) -> Entry | None:
-        digests = [source_digest(name) for name in (*_LANGUAGE_SOURCES, *self._sources)] if self._sources else [None]
-        settings = self.name, list(self._kernels), self._parameters, vector_bytes(), list(runtime_symbols())
-        return Entry(repr(settings), *filter(None, digests)) if all(digests) else None
-
-    def _machine_code(self) -> tuple[object, Callable[[str], int]]:
-        """From the cache by the generators' source, or else by the MLIR, or else from LLVM."""
-        by_source = self._entry_by_source()
-        if by_source and (code := by_source.read()):
-            return _linked(code)
-        module = self.generate()
-        by_text = Entry(module.operation.get_asm(), _TO_LLVM, str(_OPTIMIZATION))
-        code = by_text.read()
-        loaded = _linked(code) if code else _compiled(module, f"address_of_{next(iter(self._kernels))}", by_text)
-        if by_source and (code := by_text.read()):
-            by_source.write(code)
-        return loaded
+        """The kernels' MLIR. Raises `BridgeError` if it is not valid."""
+        return self._code.generate()
 
     def load(self) -> None:
         """Compile the kernels and tell XLA of them, once."""
-        if self._engine is not None:
-            return
-        with stage("native kernels"):
-            engine, find = self._machine_code()
-            for name in self._kernels:
-                handler = ctypes.c_void_p()
-                packed = (ctypes.c_void_p * 1)(ctypes.addressof(handler))
-                ctypes.CFUNCTYPE(None, ctypes.c_void_p)(find(f"address_of_{name}"))(packed)
-                register_handler(self.target(name), handler.value or 0)
-        self._engine = engine
-
-
-def _compiled(module: ir.Module, some_function: str, entry: Entry) -> tuple[object, Callable[[str], int]]:
-    """What keeps the code alive, and a way to find a function's wrapper in it."""
-    PassManager.parse(f"builtin.module({_TO_LLVM})").run(module.operation)
-    engine = ExecutionEngine(module, opt_level=_OPTIMIZATION)
-    for symbol, address in runtime_symbols().items():
-        engine.raw_register_runtime(symbol, ctypes.c_void_p(address))
-    engine.raw_lookup(some_function)  # The engine compiles on first use.
-    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile() as file:
-        engine.dump_to_object_file(file.name)
-        if code := Path(file.name).read_bytes():
-            entry.write(code)
-    return engine, engine.raw_lookup
-
-
-def _linked(code: bytes) -> tuple[object, Callable[[str], int]]:
-    """MLIR's engine writes object files but cannot load them."""
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    for symbol, address in runtime_symbols().items():
-        binding.add_symbol(symbol, address)
-    machine = binding.Target.from_default_triple().create_target_machine()
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine, lambda name: engine.get_function_address(f"_mlir_{name}")
+        if not self._is_loaded:
+            for kernel, address in self._code.addresses.items():
+                register_handler(self.target(kernel), address)
+            self._is_loaded = True
 
 
 def library_for(target: str) -> Library | None:
-    """The library that has the kernel for a custom call's target."""
+    """The library that has the kernel for a custom call's target; None if there is none."""
     return _libraries.get(target.rpartition(".")[0])

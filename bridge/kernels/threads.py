@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,31 +11,25 @@ import torch
 from torch_mlir import ir
 
 from bridge.adapters.torch import openmp_function
-from bridge.errors import BridgeWarning
-from bridge.kernels.control import address_of, allocate, call_c, declare, define_once, function, otherwise, when
+from bridge.errors import warn
+from bridge.kernels.control import address_of, allocate, call_c, define_once, function, otherwise, when
+from bridge.kernels.process import Global, eager_float_mode, float_mode, symbols
 from bridge.kernels.values import Pointer, Value, as_value, constant, minimum, pointer_type
 
 MAX_THREADS = 256
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-_SETTING = "hlo_bridge_thread_count"
 
-thread_count = ctypes.c_int64(1)
-"""What `torch.get_num_threads()` said at the latest call. OpenMP's own setting is not shared between threads."""
+thread_count = Global("thread_count", ctypes.c_int64(1))
+"""How many threads the latest call may use. OpenMP's own setting is not shared between threads."""
 
 
 @functools.cache
-def runtime_symbols() -> dict[str, int]:
-    """The addresses that kernels link against."""
-    found = {name: address for name in _OPENMP if (address := openmp_function(name))}
-    if len(found) < len(_OPENMP):
-        warnings.warn("this torch has no GNU OpenMP interface, so native kernels use one thread", BridgeWarning, 2)
-        return {}
-    return {**found, _SETTING: ctypes.addressof(thread_count)}
-
-
-def _threads_wanted() -> Value:
-    declare(_SETTING, [], None)  # A function's declaration is the simplest way to an external address.
-    return minimum(address_of(_SETTING, 0, 0)[0], MAX_THREADS)
+def has_openmp() -> bool:
+    """Whether torch's OpenMP runtime has the GNU interface. If so, kernels are linked against it."""
+    symbols.update((name, address) for name in _OPENMP if (address := openmp_function(name)))
+    if not (is_complete := symbols.keys() >= set(_OPENMP)):
+        warn("this torch has no GNU OpenMP interface, so native kernels use one thread")
+    return is_complete
 
 
 def parallel(count: Value | int, body: Callable[..., None], *args: Any, worthwhile: Value | None = None) -> None:
@@ -46,13 +39,13 @@ def parallel(count: Value | int, body: Callable[..., None], *args: Any, worthwhi
     Unless `worthwhile`, the calling thread does it all, as thread 0.
     """
     work, total = function(body), as_value(count)
-    if not runtime_symbols():
+    if not has_openmp():
         work(0, 0, total, *args)
         return
     given = [as_value(arg) if isinstance(arg, Value) or type(arg) is int else arg for arg in (total, *args)]
-    threads = minimum(_threads_wanted(), total)
+    threads = minimum(minimum(thread_count.pointer()[0], MAX_THREADS), total)
     with when((threads > 1) & (constant(True) if worthwhile is None else worthwhile)):
-        packed = allocate(len(given), torch.int64)
+        packed = allocate(len(given) + 1, torch.int64)
         for slot, arg in enumerate(given):
             if isinstance(arg, Pointer):
                 packed[slot] = arg.address
@@ -63,11 +56,14 @@ def parallel(count: Value | int, body: Callable[..., None], *args: Any, worthwhi
             slots = Pointer(address, torch.int64)
             size, *rest = (_unpacked(arg, slots + slot) for slot, arg in enumerate(given))
             me, team = (call_c(name, torch.int32).to(torch.int64) for name in _OPENMP[1:])
-            work(me, size * me // team, size * (me + 1) // team, *rest)
+            with float_mode(Pointer.at(slots[len(given)], torch.int64)):
+                work(me, size * me // team, size * (me + 1) // team, *rest)
 
         name, _ = define_once(object(), f"{body.__name__}_thread", [pointer_type()], team_member)
-        entry = address_of(name, 1, 0)
-        call_c(_OPENMP[0], None, entry, packed, threads.to(torch.int32), constant(0, torch.int32))
+        # A thread that OpenMP starts here inherits the mode, and would keep XLA's for all later work of eager's.
+        with float_mode(eager_float_mode.pointer()) as xla_mode:
+            packed[len(given)] = xla_mode.address
+            call_c(_OPENMP[0], None, address_of(name, 1, 0), packed, threads.to(torch.int32), constant(0, torch.int32))
     with otherwise():
         work(0, 0, total, *args)
 

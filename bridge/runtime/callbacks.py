@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import math
 import threading
 from typing import Any
 
 import torch
 
+from bridge import kernels as k
 from bridge.adapters import xla_ffi
 from bridge.adapters.jax import register_handler
 from bridge.adapters.torch import pytree
 from bridge.errors import BridgeError, bridge_error_like, raising_line, summary
 from bridge.ir.dtypes import describe
+from bridge.kernels.library import abort_run, handle_call
+from bridge.kernels.native_module import NativeModule
+from bridge.kernels.process import Global, eager_float_mode, float_mode
 from bridge.lowering.callbacks import TARGET, CallSite, Operand, call_sites
 from bridge.ops.definition import unbind
 from bridge.ops.verifier import flat_results, number_dtype
 
-RAISED = -1
-"""The status of a call whose kernel raised. Its value is the ticket that `take_exception` wants."""
-
 _SITE_ATTRIBUTE = 1  # XLA sorts attributes by name: op, site.
-_exceptions: dict[int, BaseException] = {}
-_tickets = itertools.count(1)
+_raised: dict[str, BaseException] = {}
+"""What each failed call back raised, by the message of the error that it ended XLA's run with."""
 
 
 class _Activity(threading.local):
@@ -35,8 +35,9 @@ class _Activity(threading.local):
 activity = _Activity()
 
 
-def take_exception(ticket: int) -> BaseException:
-    return _exceptions.pop(ticket)
+def take_exception(failure: BaseException) -> BaseException | None:
+    """What a call back raised, if that is the cause of this error of XLA's."""
+    return next((_raised.pop(ticket) for ticket in list(_raised) if ticket in str(failure)), None)
 
 
 def _borrow(buffer: xla_ffi.Buffer) -> torch.Tensor:
@@ -67,47 +68,66 @@ def _run(site: CallSite, operands: list[torch.Tensor], results: list[torch.Tenso
         target.copy_(value)
 
 
-def _reported(site: CallSite, error: BaseException) -> BaseException:
-    if isinstance(error, BridgeError) or not isinstance(error, Exception):
-        return error
+def _reported(site: CallSite, error: Exception) -> BridgeError:
     inner = raising_line(error)
     cause = f"the kernel of {site.definition.op} raised {summary(error)}" + (f"\n  in {inner}" if inner else "")
-    reported = bridge_error_like(type(error))(cause).at(site.where)
-    reported.__cause__ = error
-    return reported
+    return bridge_error_like(type(error))(cause).at(site.where)
 
 
-def _execute(frame: xla_ffi.CallFrame) -> None:
-    status_before, *operands = (_borrow(frame.operands.buffers[k].contents) for k in range(frame.operands.size))
-    status, *results = (_borrow(frame.results.buffers[k].contents) for k in range(frame.results.size))
+def _execute(address: int) -> None:
+    """Serve the call frame at `address`. After a failed check the operands are meaningless, so no kernel runs."""
+    frame = xla_ffi.CallFrame.from_address(address)
+    status_before, *operands = (_borrow(frame.operands.buffers[j].contents) for j in range(frame.operands.size))
+    status, *results = (_borrow(frame.results.buffers[j].contents) for j in range(frame.results.size))
     name = xla_ffi.ByteSpan.from_address(frame.attributes.values[_SITE_ATTRIBUTE])
     site = call_sites[ctypes.string_at(name.data, name.size).decode()]
-    status.copy_(status_before)
-    if status[0] == 0:
-        activity.inside_callback = True
-        try:
-            return _run(site, operands, results)
-        except BaseException as error:
-            ticket = next(_tickets)
-            _exceptions[ticket] = _reported(site, error)
-            status[0], status[1] = RAISED, ticket
-        finally:
-            activity.inside_callback = False
-    for result in results:
-        result.zero_()
-
-
-@xla_ffi.Handler
-def _handler(pointer: Any) -> None:
-    frame = pointer.contents
-    if frame.extension_start and frame.extension_start.contents.type == xla_ffi.METADATA_EXTENSION:
-        metadata = frame.extension_start.contents.metadata.contents
-        metadata.major_version, metadata.minor_version, metadata.traits = *xla_ffi.VERSION, 0
+    if status.copy_(status_before)[0]:
+        for result in results:
+            result.zero_()
         return
-    with torch.no_grad():
-        _execute(frame)
+    try:
+        activity.inside_callback = True
+        with torch.no_grad():
+            _run(site, operands, results)
+    except BridgeError:
+        raise
+    except Exception as error:
+        raise _reported(site, error) from error
+    finally:
+        activity.inside_callback = False
+
+
+_objects = Global("callback_objects", (ctypes.py_object * 2)(_execute, _raised))
+
+
+def _call_python(frame: k.Frame) -> None:
+    """The handler, in native code. One from ctypes swallows what is raised outside a `try`, as Ctrl-C can be."""
+    execute, raised = _objects.pointer()[0], _objects.pointer()[1]
+    lock = k.call_c("PyGILState_Ensure", torch.int32)
+    with float_mode(eager_float_mode.pointer()):
+        address = k.call_c("PyLong_FromVoidPtr", torch.int64, frame.address.address)
+        result = k.call_c("PyObject_CallOneArg", torch.int64, execute, address)
+    with k.when(result == 0):
+        error = k.allocate(3, torch.int64)  # Its type, its value and its traceback.
+        for function in ("PyErr_Fetch", "PyErr_NormalizeException"):
+            k.call_c(function, None, error, error + 1, error + 2)
+        with k.when(error[2] != 0):
+            k.call_c("PyException_SetTraceback", torch.int32, error[1], error[2])
+        identity = k.call_c("PyLong_FromVoidPtr", torch.int64, error[1])
+        ticket = k.call_c("PyObject_Str", torch.int64, identity)
+        k.call_c("PyDict_SetItem", torch.int32, raised, ticket, error[1])
+        abort_run(frame, k.Pointer.at(k.call_c("PyUnicode_AsUTF8", torch.int64, ticket), torch.int8))
+        for owned in (error[0], error[1], error[2], identity, ticket):
+            k.call_c("Py_DecRef", None, owned)
+    for owned in (address, result):
+        k.call_c("Py_DecRef", None, owned)
+    k.call_c("PyGILState_Release", None, lock)
+
+
+_CODE = NativeModule("bridge_callbacks", {"call": functools.partial(handle_call, _call_python)}, sources=[__name__])
 
 
 @functools.cache
 def enable_callbacks() -> None:
-    register_handler(TARGET, ctypes.cast(_handler, ctypes.c_void_p).value or 0)
+    """Tell XLA of the handler, once."""
+    register_handler(TARGET, _CODE.addresses["call"])

@@ -26,7 +26,6 @@ from bridge.lowering.sizes import known_number
 from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
 from bridge.runtime.aliasing import SharedMemoryError, overlapping
-from bridge.runtime.callbacks import RAISED, take_exception
 from bridge.support.timing import stage
 
 
@@ -133,8 +132,6 @@ class Signature:
 
     def require_success(self, number: int, value: int) -> None:
         """Raise the error that a status stands for, if any."""
-        if number == RAISED:
-            raise take_exception(value)
         if number:
             check = self.checks[number - 1]
             where = SourceLine(check["file"], check["line"]) if "file" in check else None

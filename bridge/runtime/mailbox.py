@@ -25,15 +25,17 @@ from bridge.adapters.jax import XlaError, as_capsules, buffer_maker
 from bridge.adapters.torch import empty_on_cpu, from_dlpack, is_plain
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import numpy_dtype, to_numpy
-from bridge.ir.walk import main_function
+from bridge.ir.walk import main_function, walk
 from bridge.kernels.threads import thread_count
 from bridge.lowering.callbacks import called_back
 from bridge.ops.verifier import tensor_of
-from bridge.runtime.callbacks import activity
+from bridge.runtime.callbacks import activity, take_exception
 from bridge.runtime.compiler import compile_module
 from bridge.runtime.executable import Executable, Signature, plain_copy
+from bridge.runtime.interrupts import Interrupter
+from bridge.runtime.polling import add_polls
 
-LARGEST_MAILED = 16 << 10  # Bytes.
+MAX_MAILED_BYTES = 16 << 10
 _FIRST_COPIED = 2  # The kernels' operands are the mailbox, a table, and then what they copy.
 _abandoned: list[object] = []
 
@@ -69,13 +71,17 @@ def _bytes(spec: hlo.Spec) -> int:
 
 
 def _by_size(specs: Sequence[hlo.Spec]) -> tuple[list[int], list[int]]:
-    small = [position for position, spec in enumerate(specs) if _bytes(spec) <= LARGEST_MAILED]
+    small = [position for position, spec in enumerate(specs) if _bytes(spec) <= MAX_MAILED_BYTES]
     return small, sorted(set(range(len(specs))) - set(small))
 
 
 def _allocator(spec: hlo.Spec) -> Callable[[], torch.Tensor]:
     strides = torch.empty(spec.shape, device="meta").stride()  # type: ignore[arg-type]
     return functools.partial(empty_on_cpu, tuple(spec.shape), strides, spec.dtype)
+
+
+def _has_side_effects(module: ir.Operation) -> bool:
+    return any("has_side_effect" in op.attributes for op in walk(module) if op.name == "stablehlo.custom_call")
 
 
 class CpuExecutable(Executable):
@@ -86,45 +92,52 @@ class CpuExecutable(Executable):
         self.callbacks = called_back(module)
         kind = main_function(module).attributes["function_type"].value
         self._arguments, self._results = [_spec(t) for t in kind.inputs], [_spec(t) for t in kind.results]
-        self._taken, self._lent = _by_size(self._arguments)
-        self._given, self._returned = _by_size(self._results)
-        self._places = len(self._taken) + len(self._given) + 1
-        self.program = compile_module(self._wrapped(module))
+        self._small_inputs, self._large_inputs = _by_size(self._arguments)
+        self._small_results, self._large_results = _by_size(self._results)
+        self._places = len(self._small_inputs) + len(self._small_results) + 1
+        module = module.clone(ip=False).operation
+        self._interrupter = Interrupter(is_repeatable=not _has_side_effects(module)) if add_polls(module) else None
+        self._wrap(module)
+        self.program = compile_module(module)
         self.bytes_needed = self.program.bytes_needed()
         """For results and intermediate values, by XLA's own account."""
         self._lenders = [
             (j, buffer_maker(self._arguments[j].shape, numpy_dtype(self._arguments[j].dtype)))  # type: ignore[arg-type]
-            for j in self._lent
+            for j in self._large_inputs
         ]
-        self._allocators = [_allocator(self._results[j]) for j in self._given]
+        self._allocators = [_allocator(self._results[j]) for j in self._small_results]
         self._address = struct.Struct(f"{self._places}Q").pack_into
         self._idle: list[tuple[Any, Any]] = []
 
-    def _wrapped(self, module: ir.Operation) -> ir.Operation:
-        module = module.clone(ip=False).operation
+    def _wrap(self, module: ir.Operation) -> None:
+        """Give `module` a new `main`, which takes the mailbox, the flags for polls if any, and the large inputs."""
         inner, symbols = main_function(module), ir.SymbolTable(module)
         name = "program"
         while name in symbols:
             name += "_"
         inner.attributes["sym_name"], inner.attributes["sym_visibility"] = map(ir.StringAttr.get, (name, "private"))
-        inputs = [hlo.tensor_type([self._places], torch.int64), *(self._arguments[j].type for j in self._lent)]
-        outputs = [*(self._results[j].type for j in self._returned), hlo.tensor_type((), torch.int8)]
+        flag_types = list(inner.attributes["function_type"].value.inputs)[len(self._arguments) :]
+        inputs = [
+            hlo.tensor_type([self._places], torch.int64),
+            *flag_types,
+            *(self._arguments[j].type for j in self._large_inputs),
+        ]
+        outputs = [*(self._results[j].type for j in self._large_results), hlo.tensor_type((), torch.int8)]
         with ir.InsertionPoint(module.regions[0].blocks[0]):
             block = func.FuncOp("main", (inputs, outputs)).add_entry_block()
         with ir.InsertionPoint(block):
             mailbox, *lent = map(hlo.Tensor, block.arguments)
-            values = dict(zip(self._lent, lent, strict=True))
-            if specs := [self._arguments[j] for j in self._taken]:
+            values = dict(zip([len(self._arguments)] * len(flag_types) + self._large_inputs, lent, strict=True))
+            if specs := [self._arguments[j] for j in self._small_inputs]:
                 table = hlo.constant([0, *map(_bytes, specs)])
                 taken = hlo.custom_call(_LIBRARY.target("take"), [spec.type for spec in specs], [mailbox, table])
-                values.update(zip(self._taken, taken, strict=True))
+                values.update(zip(self._small_inputs, taken, strict=True))
             call = func.CallOp([spec.type for spec in self._results], name, [values[j].value for j in sorted(values)])
             results = hlo.results_of(call.operation)
-            table = hlo.constant([len(self._taken), *(_bytes(self._results[j]) for j in self._given)])
-            operands = [mailbox, table, *(results[j] for j in self._given)]
+            table = hlo.constant([len(self._small_inputs), *(_bytes(self._results[j]) for j in self._small_results)])
+            operands = [mailbox, table, *(results[j] for j in self._small_results)]
             done = hlo.custom_call(_LIBRARY.target("give"), outputs[-1:], operands)
-            func.ReturnOp([result.value for result in (*(results[j] for j in self._returned), *done)])
-        return module
+            func.ReturnOp([result.value for result in (*(results[j] for j in self._large_results), *done)])
 
     def _new_mailbox(self) -> tuple[Any, Any]:
         buffer = buffer_maker([self._places], np.int64)(np.zeros(self._places, np.int64)).block_until_ready()
@@ -133,29 +146,35 @@ class CpuExecutable(Executable):
     def accept(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return [x if is_plain(x) else plain_copy(x) for x in super().accept(tensors)]
 
-    def execute(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[torch.Tensor]:
+    def execute(self, inputs: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[torch.Tensor]:
         if activity.inside_callback:
             raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
-        thread_count.value = torch.get_num_threads()
+        thread_count.memory.value = torch.get_num_threads()
+        try:
+            return self._interrupter.run(self._run, inputs) if self._interrupter else self._run(inputs)
+        except XlaError as error:
+            failure = take_exception(error) or BridgeError(f"XLA failed while running the program: {summary(error)}")
+        raise failure
+
+    def _run(self, inputs: Sequence[torch.Tensor], *flags: Any) -> list[torch.Tensor]:
         try:
             buffer, places = mailbox = self._idle.pop()
         except IndexError:
             buffer, places = mailbox = self._new_mailbox()
-        results, buffers, taken = list(map(operator.call, self._allocators)), [buffer], tensors
+        results, buffers, copied = list(map(operator.call, self._allocators)), [buffer, *flags], inputs
         if self._lenders:
-            buffers += [lend(to_numpy(tensors[j])) for j, lend in self._lenders]
-            taken = [tensors[j] for j in self._taken]
-        self._address(places, 0, *map(torch.Tensor.data_ptr, (*taken, *results)), 1)
+            buffers += [lend(to_numpy(inputs[j])) for j, lend in self._lenders]
+            copied = [inputs[j] for j in self._small_inputs]
+        self._address(places, 0, *map(torch.Tensor.data_ptr, (*copied, *results)), 1)
         try:
             running = self.program.start(buffers)
             # XLA runs on the calling thread unless it must wait for an argument.
-            if self._lenders or self._returned or places[-1]:
-                for position, capsule in zip(self._returned, as_capsules(running), strict=False):
+            if self._lenders or self._large_results or places[-1]:
+                for position, capsule in zip(self._large_results, as_capsules(running), strict=False):
                     results.insert(position, from_dlpack(capsule))
-        except XlaError as error:
-            raise BridgeError(f"XLA failed while running the program: {summary(error)}") from None
-        except KeyboardInterrupt:
-            _abandoned.append((mailbox, tensors, results))  # The program may still be using them.
+        except BaseException as error:
+            if self._lenders and not isinstance(error, XlaError):
+                _abandoned.append((mailbox, copied, results))  # The program may still be using them.
             raise
         self._idle.append(mailbox)
         return results

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bridge
-from bridge.runtime.mailbox import LARGEST_MAILED
+from bridge.runtime.mailbox import MAX_MAILED_BYTES
 
 
 def assert_equal(ours, theirs):
@@ -17,7 +17,9 @@ def test_sizes_on_both_sides_of_the_mailbox_in_any_order():
 
     compiled = bridge.compile(reverse)
     for _ in range(4):
-        tensors = [torch.randint(9, (n,), dtype=torch.int8) for n in (1, LARGEST_MAILED + 1, 0, LARGEST_MAILED, 99_999)]
+        tensors = [
+            torch.randint(9, (n,), dtype=torch.int8) for n in (1, MAX_MAILED_BYTES + 1, 0, MAX_MAILED_BYTES, 99_999)
+        ]
         assert_equal(compiled(*tensors), reverse(*tensors))
 
 

@@ -17,10 +17,10 @@ from tests.helpers import run_python
 PROGRAM = """
 import torch, bridge
 from bridge.adapters import jax
-from bridge.kernels import library
+from bridge.kernels import native_module
 from dialects import quantum as qu
 
-for owner, name in ((library, "_compiled"), (jax.XlaProgram, "serialize")):
+for owner, name in ((native_module, "_compiled"), (jax.XlaProgram, "serialize")):
     setattr(owner, name, lambda *args, f=getattr(owner, name): print("compiling") or f(*args))
 bridge.runtime.compiler._MIN_CACHED_SECONDS = 0
 torch.set_num_threads(2)
