@@ -33,6 +33,11 @@ def assert_matches_eager(program, *args, target="cpu", rtol=None, atol=None, **o
         torch.testing.assert_close(
             (compiled(*ours), ours), (program(*theirs), theirs), rtol=rtol, atol=atol, equal_nan=True
         )
+    if compiled.latest.exported.convention.views:  # PyTorch made those, so the rules for views have not run yet.
+        assert_matches_eager(
+            lambda *args: pytree.tree_map_only(torch.Tensor, torch.clone, program(*args)),
+            *args, target=target, rtol=rtol, atol=atol, **options,
+        )  # fmt: skip
     return compiled
 
 

@@ -44,6 +44,8 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_true = torch._check
 python_assert = torch._assert
 all_true = torch._is_all_true
+is_surely_contiguous = torch._prims_common.is_contiguous_or_false
+"""`is_contiguous`, but False where dynamic sizes leave it open."""
 
 _TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "export"})
 
@@ -204,15 +206,6 @@ def is_traced_or_real(tensor: torch.Tensor) -> bool:
     """False for a fake tensor that the graph being traced knows nothing of."""
     mode = get_proxy_mode()
     return not isinstance(tensor, FakeTensor) or (mode is not None and tensor in mode.tracer.tensor_tracker)
-
-
-def module_state(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dictionaries that hold a module's parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
-
-
-def module_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks
 
 
 def recomputed_attributes(module: torch.nn.Module) -> list[str]:

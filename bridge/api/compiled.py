@@ -1,12 +1,14 @@
-"""`bridge.compile`: a callable that compiles again for each new signature."""
+"""`bridge.compile`: a callable that finds, or else compiles, the program for its arguments and the Python state."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import dataclasses
 import functools
+import os
+import pkgutil
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -14,28 +16,25 @@ from torch import get_default_dtype
 from torch.compiler import is_dynamo_compiling
 
 from bridge.adapters.torch import count_dispatch_modes, is_plain, is_tracing, likeness, share_module_state
+from bridge.adapters.torch_state import has_freed_history, has_own_hooks
+from bridge.api.cache import Call, Entry, Found
 from bridge.api.exported import Exported
-from bridge.api.gradients import refuse_transforms
-from bridge.api.options import Options, is_native
-from bridge.api.program import MAX_PROGRAMS, DynamicProgram, Program
-from bridge.api.sources import export, export_checked, require_callable
-from bridge.backends.placement import capturing_on_host, for_capture
-from bridge.capture.adopt import require_dense_cpu
+from bridge.api.gradients import Constant
+from bridge.api.options import Options
+from bridge.api.program import Program
+from bridge.api.sources import export, require_callable
+from bridge.api.specializer import Specializer
 from bridge.capture.context import is_capturing
-from bridge.capture.convention import Template, signature_of
-from bridge.capture.dynamic_shapes.size_rules import AssumptionError
-from bridge.capture.dynamic_shapes.specs import DynamicSizes, takes_dynamic_numbers
-from bridge.capture.exporting import capture
-from bridge.capture.guards.environment import Environment
-from bridge.errors import BridgeError
-from bridge.ir.context import compiler_lock, mlir_context
-
-
-@dataclasses.dataclass
-class _Entry:
-    program: Program
-    weight_types: list[tuple[torch.Size, torch.dtype]]
-    depends_on_strides: bool
+from bridge.capture.dynamic_shapes.specs import takes_dynamic_numbers
+from bridge.capture.guards.checks import Guards, current_modes
+from bridge.capture.guards.holders import Path, name_of
+from bridge.capture.guards.stores import make_stores
+from bridge.capture.shared_memory import Sharing
+from bridge.errors import BridgeError, GradientWarning
+from bridge.graph.aliasing import SharedMemoryError
+from bridge.ir.passes import Pass
+from bridge.ops.dialects import DEFAULT_GRADIENT
+from bridge.targets import resolve_target
 
 
 class _Repeat(NamedTuple):
@@ -43,18 +42,39 @@ class _Repeat(NamedTuple):
 
     arity: int
     weights: tuple[torch.Tensor, ...]
+    others: tuple[torch.Tensor, ...]
+    """The tensors of the state that are no operands, but whose types the program may have read."""
     are_alike: Callable[..., bool]
-    is_current: Callable[[], bool]
+    guards: Guards
+    named: Mapping[Path, torch.Tensor]
     default_dtype: torch.dtype
+    modes: tuple[Any, ...] | None
+    """Set if they hold more than `are_alike` and the default dtype tell."""
     run: Callable[[Sequence[torch.Tensor]], Any]
 
+    @staticmethod
+    def of(call: Call, found: Found, given: Sequence[torch.Tensor]) -> _Repeat | None:
+        asks_autograd = found.key.state.watch.reads.asks_autograd
+        if call.structure is not None or not given or not all(map(is_plain, given)):
+            return None
+        if asks_autograd and any(x.requires_grad for x in call.tensors):  # It may ask whether they are leaves.
+            return None
+        operands, arity = set(map(id, given[len(call.tensors) :])), len(call.tensors)
+        others = tuple(x for x in found.named.values() if id(x) not in operands)
+        modes = found.key.modes if asks_autograd or torch.is_autocast_enabled("cpu") else None
+        guards = likeness([*given, *others]), found.guards, found.named, get_default_dtype(), modes
+        return _Repeat(arity, tuple(given[arity:]), others, *guards, found.entry.program.runner(given))
 
-def _types(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+class _Methods(dict[Any, Any]):
+    """An instance's compiled methods. A copy or a pickle of the instance starts without them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
 
 
 class CompiledFunction:
-    """Calls like the function that it wraps."""
+    """A function as `bridge.compile` returns it. It calls like that function, and compiles whenever it has to."""
 
     def __init__(self, function: Callable[..., Any], target: str, options: Options) -> None:
         if isinstance(function, torch.nn.Module):
@@ -62,8 +82,7 @@ class CompiledFunction:
         else:
             functools.update_wrapper(self, function, updated=())
         self._target, self._options = target, options
-        self._by_environment: dict[Hashable, dict[Hashable, _Entry]] = {}
-        self._current: tuple[Environment, dict[Hashable, _Entry]] | None = None
+        self._specializer = Specializer(function, target, options)
         self._latest: Program | None = None
         self._repeat: _Repeat | None = None
 
@@ -71,91 +90,76 @@ class CompiledFunction:
         if is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
         if self._repeat and not kwargs and not count_dispatch_modes():
-            arity, weights, are_alike, is_current, default_dtype, run = self._repeat
+            arity, weights, others, are_alike, guards, named, default_dtype, modes, run = self._repeat
             tensors = args + weights
-            if len(args) == arity and are_alike(*tensors) and get_default_dtype() is default_dtype and is_current():
-                return run(tensors)
+            if (
+                len(args) == arity
+                and are_alike(*(tensors + others))
+                and get_default_dtype() is default_dtype
+                and guards.hold()
+                and guards.tensors is named
+                and (modes is None or modes == current_modes(guards.snapshot.reads.asks_autograd))
+            ):
+                try:
+                    return run(tensors)
+                except SharedMemoryError:
+                    pass
         if is_capturing() or is_tracing():
             return self.__wrapped__(*args, **kwargs)  # It becomes part of the program around it.
-        return self._look_up_and_run(args, kwargs)
+        return self._look_up_and_run(Call.of(args, kwargs))
 
-    def _look_up_and_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
-            tensors, structure = list(args), None
+    def _look_up_and_run(self, call: Call) -> Any:
+        self._repeat = None
+        found = self._find(call)
+        given, is_repeated = call.tensors + found.weights(), self._latest is found.entry.program
+        try:
+            result = self._run(call, found, given)
+        except SharedMemoryError:
+            sharing = Sharing.of(given, found.entry.written)
         else:
-            tensors, template = Template.split((args, kwargs))
-            structure = template.key()
-        key = (structure, get_default_dtype(), torch.is_autocast_enabled("cpu"), *_types(tensors))
-        current = self._current
-        if current is None or not current[0].is_current():
-            current = self._refresh()
-        entry = current[1].get(key)
-        if entry and entry.depends_on_strides and (strides := _odd_strides(tensors)):
-            entry = current[1].get((key, strides))
-        weights = _weights(entry.program, current[0]) if entry else []
-        if entry is None or _types(weights) != entry.weight_types:
-            entry, weights = self._compile(key, tensors, args, kwargs)
-            current = self._current or current
-        is_repeated, given = self._latest is entry.program, tensors + weights
-        self._latest, self._repeat = entry.program, None
-        result = entry.program.run(given)
-        if is_repeated and structure is None and given and all(map(is_plain, given)):
-            run, is_current = entry.program.runner(given), current[0].is_current
-            self._repeat = _Repeat(len(args), tuple(weights), likeness(given), is_current, get_default_dtype(), run)
+            self._repeat = _Repeat.of(call, found, given) if is_repeated and not found.entry.stores else None
+            return result
+        found = self._find(call, sharing)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):  # The inputs will change.
+            return self._run(call, found, call.tensors + found.weights(), sharing)
+
+    def _find(self, call: Call, sharing: Sharing | None = None) -> Found:
+        return self._specializer.find(call, sharing)
+
+    def _run(self, call: Call, found: Found, given: list[torch.Tensor], sharing: Sharing | None = None) -> Any:
+        entry = found.entry
+        self._latest = entry.program
+        if entry.stores and torch.is_grad_enabled():
+            self._cut_freed_history(entry, given)
+        result, further = entry.program.run(given), []
+        if entry.has_further_results:
+            result, further = result
+        if sharing:
+            sharing.write_back(further)
+        if entry.stores:
+            make_stores(entry.stores, found.guards, (call.args, call.kwargs), further)
         return result
 
-    def _refresh(self) -> tuple[Environment, dict[Hashable, _Entry]]:
-        # Under the lock, since a capture on another thread swaps fake tensors into the modules.
-        with compiler_lock:
-            environment = Environment(self.__wrapped__)
-            entries = self._by_environment.setdefault(environment.key, {})
-            _trim(self._by_environment)
-            self._current = environment, entries
-            return self._current
-
-    def _compile(
-        self, key: tuple[Any, ...], tensors: list[torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[_Entry, list[torch.Tensor]]:
-        refuse_transforms()
-        with mlir_context():
-            environment, entries = self._refresh()
-            for position, tensor in enumerate(tensors):
-                require_dense_cpu(f"input {position}", for_capture(tensor))
-
-            def entry_for(key: Hashable, **how: Any) -> _Entry:
-                entry = entries.pop(key, None)
-                if entry is None or _types(_weights(entry.program, environment)) != entry.weight_types:
-                    with capturing_on_host(environment.tensors.values(), tensors):
-                        captured = capture(self.__wrapped__, args, kwargs, environment, **how)
-                    program = export_checked(captured, self._options, self._target).compile(self._target)
-                    entry = _Entry(program, _types(list(captured.weights.values())), captured.depends_on_strides)
-                entries[key] = entry
-                return entry
-
-            if (shapes := self._options.dynamic_shapes) is not None:
-                pattern = DynamicSizes(shapes, signature_of(self.__wrapped__), args, kwargs).pattern()
-                shared = entry_for(("dynamic", *key[:3], pattern), dynamic_shapes=shapes)
-                if _serves(shared.program, tensors + _weights(shared.program, environment)):
-                    entries[key] = shared
-            entry = entry_for(key)
-            if entry.depends_on_strides and (strides := _odd_strides(tensors)):
-                entry = entry_for((key, strides), keep_strides=True)
-            _trim(entries)
-            # What the function itself changed while being captured is no reason to capture it again.
-            after = Environment(self.__wrapped__)
-            self._by_environment[after.key] = entries
-            self._current = after, entries
-            return entry, _weights(entry.program, environment)
+    def _cut_freed_history(self, entry: Entry, given: list[torch.Tensor]) -> None:
+        """Make a constant of each stored tensor that an earlier `backward()` went through, so that the next can run."""
+        places = dict(enumerate(entry.weights, len(given) - len(entry.weights)))
+        freed = [k for k in places if k not in entry.written and has_freed_history(given[k])]
+        live = [x for k, x in enumerate(given) if x.requires_grad and k not in freed] if freed else []
+        for position in freed:
+            name = name_of(place) if isinstance(place := places[position], tuple) else "a tensor"
+            message = f"an earlier backward() freed the history of {name}, so it counts as a constant; detach it"
+            report = functools.partial(self._specializer.warn, message, GradientWarning)
+            given[position] = Constant.apply(report, given[position].detach(), *live)
 
     @property
     def latest(self) -> Program:
-        """The program that ran the latest call."""
+        """The program that ran the latest call. Raises `BridgeError` before the first."""
         if self._latest is None:
             raise BridgeError("the program has not been called yet", fix="call it first, or use bridge.export")
         return self._latest
 
     def mlir(self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None) -> str:
-        """The IR of the latest call."""
+        """The IR of the latest call, as `Exported.mlir` gives it."""
         return self.latest.mlir(stage, locations=locations, elide=elide)
 
     @property
@@ -168,54 +172,42 @@ class CompiledFunction:
         """The backward program of the latest call."""
         return self.latest.backward
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
-
-    def __get__(self, instance: object, owner: type | None = None) -> CompiledFunction:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it is compiled for each instance."""
         if instance is None:
             return self
-        bound = CompiledFunction(types.MethodType(self.__wrapped__, instance), self._target, self._options)
-        return vars(instance).setdefault(self._attribute, bound)
+        method = types.MethodType(self.__wrapped__, instance)
+        if is_dynamo_compiling() or is_capturing():
+            return method
+        methods = vars(instance).get("_bridge_methods")
+        if type(methods) is not _Methods or any(m.__wrapped__.__self__ is not instance for m in methods.values()):
+            methods = vars(instance)["_bridge_methods"] = _Methods()
+        return methods.get(self) or methods.setdefault(self, CompiledFunction(method, self._target, self._options))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
         return CompiledFunction(copy.deepcopy(self.__wrapped__, memo), self._target, self._options)
 
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:  # As a decorator, it took the name.
+                return name
+        return CompiledFunction, (self.__wrapped__, self._target, self._options)
 
-def _weights(program: Program, environment: Environment) -> list[torch.Tensor]:
-    return [environment.tensors.get(name, tensor) for name, tensor in program.exported.weights.items()]
-
-
-def _serves(program: Program, tensors: Sequence[torch.Tensor]) -> bool:
-    """False where the captured code would have gone another way. Sizes outside the declared ranges are an error."""
-    if not all(p.fits(tensor.shape) for p, tensor in zip(program.exported.parameters, tensors, strict=True)):
-        return False
-    if isinstance(program, DynamicProgram):
-        try:
-            program.for_inputs(tensors)
-        except AssumptionError:
-            return False
-    return True
-
-
-def _odd_strides(tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-    """Nothing for contiguous tensors. Whether `reshape` copies, and so what a change reaches, depends on strides."""
-    is_plain = all(tensor.layout is not torch.strided or tensor.is_contiguous() for tensor in tensors)
-    return () if is_plain else tuple(tensor.stride() for tensor in tensors)
-
-
-def _trim(cache: dict[Hashable, Any]) -> None:
-    while len(cache) > MAX_PROGRAMS:
-        del cache[next(iter(cache))]
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """The first release pickled the attributes."""
+        CompiledFunction.__init__(self, state["__wrapped__"], state["_target"], state["_options"])
 
 
 class CompiledModule(torch.nn.Module):
-    """Shares the original's parameters, buffers, attributes and `state_dict` keys."""
+    """A module as `bridge.compile` returns it. It shares the original's parameters, attributes and `state_dict` keys.
+
+    It has `latest`, `mlir`, `callbacks` and `backward` as a `CompiledFunction` does.
+    """
 
     __wrapped__: torch.nn.Module
     _compiled: CompiledFunction
-    # While one thread captures, FX replaces `Module.__call__` for all threads.
-    __call__ = torch.nn.Module.__call__
+    _call_with_hooks = torch.nn.Module.__call__  # While one thread captures, FX replaces that for all threads.
 
     def __init__(self, module: torch.nn.Module, target: str, options: Options) -> None:
         super().__init__()
@@ -223,7 +215,12 @@ class CompiledModule(torch.nn.Module):
         del vars(self)["training"]
         vars(self).update(__wrapped__=module, _compiled=CompiledFunction(module, target, options))
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The global hooks are part of the compiled program, and would run twice.
+        return self._call_with_hooks(*args, **kwargs) if has_own_hooks(self) else self.forward(*args, **kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the original module, compiled."""
         return self._compiled(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -237,13 +234,16 @@ class CompiledModule(torch.nn.Module):
         setattr(self.__wrapped__, name, value)
 
     def train(self, mode: bool = True) -> CompiledModule:
+        """Set the original module's training mode."""
         self.__wrapped__.train(mode)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The original module's."""
         return self.__wrapped__.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load into the original module."""
         return self.__wrapped__.load_state_dict(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -258,9 +258,38 @@ def compile(f: torch.export.ExportedProgram, *, target: Any = ..., **options: An
 def compile(f: Callable[..., Any], *, target: Any = ..., **options: Any) -> CompiledFunction: ...
 @overload
 def compile(f: None = None, *, target: Any = ..., **options: Any) -> Callable[[Any], Any]: ...
-def compile(f: Any = None, *, target: Any = "cpu", **options: Any) -> Any:
-    """Compile a function, a module or an `ExportedProgram`. Also a decorator, with or without options."""
-    is_native(target)
+def compile(
+    f: Any = None,
+    *,
+    target: Any = "cpu",
+    passes: Sequence[Pass | str] = (),
+    optimize: bool = True,
+    allow_custom_calls: bool = False,
+    dump_dir: str | os.PathLike[str] | None = None,
+    dynamic_shapes: Any = None,
+    keep_whole: Sequence[Any] = (),
+    gradient: str = DEFAULT_GRADIENT,
+    **unknown: Any,
+) -> Any:
+    """Compile a function, a module or an `ExportedProgram`. Also a decorator, with or without options.
+
+    The result calls like `f`. It compiles at its first call, and again when the types of the arguments or the Python
+    state that `f` read have changed.
+
+    - `target`: `cpu`, `xla`, `cuda`, a `Mesh`, a backend's name, or an `ext.Target` such as a quantum device.
+    - `passes`: passes, or their names, to run on the hybrid IR before the dialects' own.
+    - `optimize`: whether to run the dialects' optimizations.
+    - `allow_custom_calls`: whether the `stablehlo` stage and the `xla` target may call back to PyTorch.
+    - `dump_dir`: a folder for the graph and the IR after each pass.
+    - `dynamic_shapes`: the sizes that may change from call to call, as for `torch.export.export`.
+    - `keep_whole`: the ATen ops and the modules that stay in the IR as `stablehlo.composite`.
+    - `gradient`: `adjoint`, or a method that a dialect offers, such as `parameter-shift`.
+
+    Raises `BridgeError` for an unknown target or option. A call raises it if the program cannot be compiled.
+    """
+    resolve_target(target)
+    options: dict[str, Any] = dict(passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, **unknown)
+    options |= {"dump_dir": dump_dir, "dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
     chosen = Options.of(options)
     if f is None:
         return functools.partial(compile, target=target, **options)
@@ -270,3 +299,14 @@ def compile(f: Any = None, *, target: Any = "cpu", **options: Any) -> Any:
         f = f.module()
     require_callable(f)
     return (CompiledModule if isinstance(f, torch.nn.Module) else CompiledFunction)(f, target, chosen)
+
+
+def explain(compiled: CompiledFunction | CompiledModule) -> str:
+    """Say why each compile of `compiled` happened: one line for each, with the name of what had changed.
+
+    Raises `BridgeError` unless `compiled` is a function or a module that `bridge.compile` returned.
+    """
+    function = compiled._compiled if isinstance(compiled, CompiledModule) else compiled
+    if not isinstance(function, CompiledFunction):
+        raise BridgeError(f"a {type(compiled).__name__} never compiles again", fix="pass what bridge.compile returned")
+    return str(function._specializer.log)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import os
@@ -124,6 +125,17 @@ class Exported:
         with mlir_context():
             module = self._stages.module(stage)
             return weight_files.write_with_weights(Path(path), module, self.weights, locations=locations, elide=elide)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Exported:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), weights=copy.deepcopy(self.weights, memo))  # All else never changes.
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise BridgeError("an exported program cannot be pickled", fix="use its .save(path), and bridge.load")
+
+    def __copy__(self) -> Exported:
+        return self.__deepcopy__({id(self.weights): self.weights})
 
     def __str__(self) -> str:
         return self.mlir()

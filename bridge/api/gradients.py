@@ -73,7 +73,9 @@ class Derivative(Generic[ExportedT]):
             graph, self.failure = captured.graph, error
         with stage("differentiate"):
             self.split = JointGraph(graph, wanted, captured.written)
-        convention = dataclasses.replace(captured.convention, results=_tuple_of(len(outputs(self.split.forward))))
+        convention = dataclasses.replace(
+            captured.convention, results=_tuple_of(len(outputs(self.split.forward))), views=None
+        )
         self.forward = derive(
             dataclasses.replace(captured, graph=self.split.forward, convention=convention, written=[], source=None)
         )
@@ -137,11 +139,13 @@ class _CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
+        gradients: list[Any] = [None] * len(context.needs_input_grad)
+        if all(cotangent is None for cotangent in cotangents):  # Reached only through state that a later call read.
+            return tuple(gradients)
         if torch.is_grad_enabled():
             cause = "a compiled program has no second derivatives"
             raise BridgeError(cause, fix="leave out create_graph=True, or differentiate the uncompiled function")
         compiled: _CompiledDerivative = context.compiled
-        gradients: list[Any] = [None] * len(context.needs_input_grad)
         given = tuple(flag and y is not None for y, flag in zip(cotangents, compiled.split.is_active, strict=True))
         found = compiled.backward(given)
         if found is None:  # Those results alone would need other tensors saved.
@@ -174,6 +178,22 @@ class _NoGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
         raise BridgeError("a program read from IR has no gradient", fix="compile it from its Python source")
+
+
+class Constant(torch.autograd.Function):
+    """A tensor that gets no gradient, but calls `report` if one arrives on the way to any of the `wanted` tensors."""
+
+    @staticmethod
+    def forward(context: Any, report: Callable[[], None], tensor: torch.Tensor, *wanted: torch.Tensor) -> Any:
+        context.report = report
+        context.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
+        if cotangents[0] is not None:
+            context.report()
+        return (None,) * len(context.needs_input_grad)
 
 
 class Gradients:

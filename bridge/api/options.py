@@ -23,9 +23,6 @@ from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
 from bridge.support.files import write_atomically
-from bridge.targets import resolve_target
-
-is_native = resolve_target
 
 
 @dataclasses.dataclass(frozen=True)

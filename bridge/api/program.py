@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
@@ -39,6 +40,11 @@ class Program(Generic[ExportedT]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run([*self.exported.convention.flatten(args, kwargs), *self.exported.weights.values()])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program[ExportedT]:
+        twin = copy.copy(self)
+        twin.exported = copy.deepcopy(self.exported, memo)
+        return twin
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Call with a tensor for each argument of `main`, weights included."""

@@ -17,7 +17,6 @@ from bridge.capture.adopt import Captured, adopt_exported
 from bridge.capture.convention import Convention, Template
 from bridge.capture.dynamic_shapes.specs import dynamic_shapes_of, takes_dynamic_numbers
 from bridge.capture.exporting import capture
-from bridge.capture.guards.environment import Environment
 from bridge.errors import BridgeError, warn
 from bridge.graph.passes.outline import unmatched
 from bridge.ir.context import mlir_context
@@ -78,9 +77,8 @@ def export(
             args, kwargs = (args, kwargs or {}) if args or kwargs else f.example_inputs or ((), {})
             return export(f.module(), args, kwargs, **options | {"dynamic_shapes": dynamic_shapes_of(f, args, kwargs)})
         require_callable(f)
-        environment = Environment(f)
-        with capturing_on_host(environment.tensors.values(), (args, kwargs)):
-            captured = capture(f, args, kwargs or {}, environment, dynamic_shapes=chosen.dynamic_shapes)
+        with capturing_on_host((args, kwargs)):
+            captured = capture(f, args, kwargs or {}, dynamic_shapes=chosen.dynamic_shapes)
         return export_checked(captured, chosen)
 
 

@@ -19,7 +19,6 @@ from bridge.backends.reduction import reduce_for_table
 from bridge.capture.adopt import Captured
 from bridge.capture.convention import Template
 from bridge.capture.exporting import capture
-from bridge.capture.guards.environment import Environment
 from bridge.errors import BridgeError, SourceLine
 from bridge.graph.passes.decompose import decompose
 from bridge.ir.context import mlir_context
@@ -29,9 +28,8 @@ from bridge.lowering.table import rules
 def _captured(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Captured:
     if not callable(f) or not isinstance(args, tuple | list):
         raise BridgeError("this takes a function or a module, and a tuple of arguments", fix="write (x,) for one")
-    environment = Environment(f)
-    with capturing_on_host(environment.tensors.values()):
-        return capture(f, args, kwargs or {}, environment)
+    with capturing_on_host():
+        return capture(f, args, kwargs or {})
 
 
 def graph_of(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -102,22 +102,9 @@ class _DevicesAsCpu(TorchFunctionMode):
         return func(*(pytree.tree_map(moved, args) if func is torch.Tensor.to else args), **kwargs)
 
 
-@contextlib.contextmanager
-def capturing_on_host(weights: Iterable[torch.Tensor], inputs: Any = ()) -> Iterator[None]:
-    """A program is captured as for the CPU: meanwhile, its weights and their device's name stand for the CPU's."""
-    weights = [weight for weight in weights if _is_elsewhere(weight)]
-    names = {x.device.type for x in (*weights, *pytree.tree_leaves(inputs)) if _is_elsewhere(x)}
+def capturing_on_host(inputs: Any = ()) -> contextlib.AbstractContextManager[Any]:
+    """A program is captured as for the CPU: meanwhile, the names of other devices stand for the CPU's."""
+    names = {x.device.type for x in pytree.tree_leaves(inputs) if _is_elsewhere(x)}
     names |= {registration.device.type} if registration.device else set()
     names |= {"cuda"} if torch.cuda.is_initialized() else set()
-    if not names:
-        yield
-        return
-    originals = [(weight, weight.data, weight.grad if weight.is_leaf else None) for weight in weights]
-    try:
-        for weight, data, _ in originals:
-            weight.data, weight.grad = for_capture(data), None
-        with _DevicesAsCpu(names):
-            yield
-    finally:
-        for weight, data, grad in originals:
-            weight.data, weight.grad = data, grad
+    return _DevicesAsCpu(names) if names else contextlib.nullcontext()

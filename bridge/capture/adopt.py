@@ -26,6 +26,7 @@ from bridge.graph.passes.functionalize import functionalize, has_mutation
 from bridge.graph.passes.inline_modes import InlineModes
 from bridge.graph.passes.manager import GraphPass, observed, run_graph_passes
 from bridge.graph.passes.unused_captures import drop_unused_captures
+from bridge.graph.views import returned_views
 from bridge.ops.dialects import graph_rewrites
 
 
@@ -42,7 +43,7 @@ class Captured:
     sizes: SizeRules | None = None
     """Which sizes the graph holds for, if some are dynamic."""
     depends_on_strides: bool = False
-    """Whether the program changes a tensor in place, or reads one by strides. Either depends on the inputs' own."""
+    """Whether it changes a tensor in place, reads one by strides or returns a view, which all depend on them."""
     is_inference_only: bool = False
     """Whether PyTorch could trace it only with gradients off."""
     layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
@@ -72,7 +73,7 @@ def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
     holes = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in returned]
     results = Template.split(pytree.tree_unflatten(holes, exported.call_spec.out_spec))[1]
     convention = Convention.of_call(signature, named_leaves(signature, args, kwargs), results)
-    captured = adopt(exported, convention, from_module(exported.graph_module), {}, {})
+    captured = adopt(exported, convention, from_module(exported.graph_module), {})
     return dataclasses.replace(captured, sizes=size_rules(exported, captured.graph, convention.tensors))
 
 
@@ -93,12 +94,11 @@ def adopt(
     convention: Convention,
     original: fx.Graph,
     known: Mapping[str, Any],
-    loose: Mapping[int, str],
     autocast: torch.dtype | None = None,
 ) -> Captured:
     """Put the call's tensors first, make literals constants, and drop the weights that nothing reads."""
     # torch.export passes some weights on as they are, and others as their `.data`.
-    names: dict[object, str] = {loose.get(id(t)) or _memory(t): name for name, t in known.items() if is_dense_cpu(t)}
+    names: dict[object, str] = {_memory(t): name for name, t in known.items() if is_dense_cpu(t)}
     names |= {id(tensor): name for name, tensor in known.items()}
     stored = {**exported.constants, **exported.state_dict}
     specs = dict(zip(placeholders(original), exported.graph_signature.input_specs, strict=True))
@@ -116,7 +116,7 @@ def adopt(
     for node, spec in specs.items():
         if node not in values and (spec.target in written_targets or (node.users and not _is_literal(node))):
             tensor: Any = stored[spec.target or ""]
-            name = names.get(spec.target) or names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
+            name = names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
             if isinstance(tensor, FakeTensor):
                 raise BridgeError(f"the program keeps a tensor, {name}, from an earlier capture", fix="reset it")
             if name not in weights:
@@ -144,12 +144,13 @@ def adopt(
         return functional
 
     graph = run_graph_passes(plain, [ExpandInplace(), GraphPass("functionalize", without_mutation)])
+    views = returned_views(plain, written)
     return Captured(
         graph,
-        convention,
+        dataclasses.replace(convention, views=views),
         weights,
         written,
         exported.graph_module,
-        depends_on_strides=has_mutation(plain) or _reads_memory(plain),
+        depends_on_strides=has_mutation(plain) or _reads_memory(plain) or views is not None,
         layouts=required_layouts(plain),
     )

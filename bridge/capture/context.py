@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,8 @@ class CaptureContext(threading.local):
     """Whether the user's code is running under the capture's modes."""
     fakes: Mapping[int, torch.Tensor] | None = None
     """The fake that stands for each real tensor of a closure, a global or an attribute, by that tensor's id."""
-    modules: Sequence[torch.nn.Module] = ()
-    """The modules that the program can reach."""
+    monitor: Any = None
+    """The `Monitor` that notes which Python state the program can name."""
     rehearsal: Any = None
     """While a region runs on fake tensors outside the trace, the collector of its free values."""
 

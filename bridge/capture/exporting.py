@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from bridge.adapters.torch import FakeTensor, keeping_custom_ops
+from bridge.adapters.torch import keeping_custom_ops
 from bridge.adapters.torch_modes import annotate_vmap_markers
-from bridge.capture.adopt import Captured, adopt, is_dense_cpu
+from bridge.adapters.torch_state import global_hooks_as
+from bridge.capture.adopt import Captured, adopt
 from bridge.capture.context import context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
 from bridge.capture.failures import InferenceOnlyError, explaining_failures
-from bridge.capture.guards.environment import Environment
-from bridge.capture.guards.state import Attributes
-from bridge.capture.modes.recording import recording
-from bridge.errors import warn
+from bridge.capture.guards.assumptions import Trace
+from bridge.capture.guards.monitor import AutogradQuestion, Monitor
+from bridge.capture.guards.snapshot import Reads, Snapshot
+from bridge.capture.guards.stores import Replay, write_in_place
+from bridge.capture.guards.unseen import UnseenState
+from bridge.capture.guards.writes import Write, find_writes, undo
+from bridge.capture.modes.recording import recording, stand_in
+from bridge.capture.shared_memory import Sharing
+from bridge.capture.weights import Weights, in_signature_order
+from bridge.errors import StateWarning, warn
 from bridge.graph.nodes import SYMBOLIC, from_module
 from bridge.graph.passes.functionalize import reshaped_input_error
 from bridge.graph.regions import region_ops
@@ -27,102 +35,168 @@ from bridge.graph.running_statistics import cumulative_averages
 from bridge.support.timing import stage
 
 
-class _Root(torch.nn.Module):
-    """What torch.export sees: flat tensors in and out, and the modules within reach as children."""
+class _Root(torch.nn.ModuleList):
+    """What torch.export sees: flat tensors in and out. The program's modules are its children while it runs."""
 
-    def __init__(self, run: Callable[..., Any], environment: Environment) -> None:
+    def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()
         self.run = run
-        modules = environment.modules
-        inner = {id(child) for module in modules for child in module.children()}
-        self.reachable = torch.nn.ModuleList(module for module in modules if id(module) not in inner)
-        owned = {id(tensor) for tensor in (*self.parameters(), *self.buffers())}
-        self.loose: dict[int, str] = {}
-        """The buffer that stands for each tensor of a closure, a global or a plain attribute."""
-        for tensor in environment.tensors.values():
-            if id(tensor) not in owned and is_dense_cpu(tensor) and not isinstance(tensor, FakeTensor):
-                self.loose[id(tensor)] = name = f"loose_{len(self.loose)}"
-                self.register_buffer(name, tensor.detach())
+        self.register_buffer("anchor", torch.empty(0, device="cpu"))
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        with recording({key: getattr(self, name) for key, name in self.loose.items()}):
-            return self.run(tensors)
+        try:
+            return self.run(self, tensors)
+        finally:
+            del self[:]
 
 
-@stage("capture")
-def capture(
-    program: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    environment: Environment,
-    *,
-    dynamic_shapes: Any = None,
-    keep_strides: bool = False,
-) -> Captured:
-    signature = signature_of(program)
-    leaves = named_leaves(signature, args, kwargs)
-    tensors, call = Template.split((tuple(args), dict(kwargs)))
-    call.require_plain("an argument")
-    dynamic = DynamicSizes(dynamic_shapes, signature, args, kwargs)
-    results: list[Template] = []
-    unwritten: list[str] = []
-    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+@dataclasses.dataclass
+class _Capture:
+    """One call to capture. `trace` exports it, as often as it takes to find the modes that the program needs."""
 
-    def run(inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        positional, keywords = call.fill(inputs)
-        attributes = Attributes(environment.modules)
-        with (
-            explaining_failures(),
-            dynamic.watching(inputs),
-            context.using(modules=environment.modules),
-            cumulative_averages(environment.modules),
-        ):
-            returned = program(*positional, **keywords)
-        annotate_vmap_markers()
-        if any(seen.ndim != given.ndim for seen, given in zip(inputs, tensors, strict=True)):
-            raise reshaped_input_error()  # torch.export would fail on it first, and obscurely.
-        flat, template = Template.split(opening_objects(returned), (torch.Tensor, *SYMBOLIC))
-        template.require_plain("a result")
-        results.append(template)
-        flat, unwritten[:] = attributes.write_back(flat)
-        return tuple(
-            value.view_as(value) if isinstance(value, torch.Tensor) and id(value) in root.loose else value
-            for value in flat
-        )
+    program: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    dynamic_shapes: Any = None
+    keep_strides: bool = False
+    sharing: Sharing | None = None
+    replays: bool = False
+    """Whether each call will make the program's writes to Python objects again."""
 
-    root = _Root(run, environment)
+    def __post_init__(self) -> None:
+        self._signature = signature_of(self.program)
+        self._leaves = named_leaves(self._signature, self.args, self.kwargs)
+        self._tensors, self._call = Template.split((tuple(self.args), dict(self.kwargs)))
+        self._call.require_plain("an argument")
+        self._dynamic = DynamicSizes(self.dynamic_shapes, self._signature, self.args, self.kwargs)
+        self._is_in_inference = self.replays and torch.is_inference_mode_enabled()
 
-    def export(*, with_gradients: bool) -> torch.export.ExportedProgram:
+    @stage("capture")
+    def trace(self) -> Trace:
+        """Capture with gradients on and no tensor requiring one, unless the program asks or PyTorch cannot."""
+        asks_autograd = is_inference_only = False
+        with self._dynamic.naming_arguments():
+            while True:
+                has_grad = torch.is_grad_enabled() if asks_autograd and self.replays else True
+                try:
+                    exported = self._export(asks_autograd, has_grad and not is_inference_only)
+                    break
+                except AutogradQuestion:
+                    asks_autograd = True
+                except InferenceOnlyError:
+                    if is_inference_only:
+                        raise
+                    is_inference_only = True
+        snapshot = Snapshot(self.program, self._monitor.reads)
+        captured = dataclasses.replace(self._adopt(exported, snapshot), is_inference_only=is_inference_only)
+        captured.depends_on_strides |= not snapshot.reads.attributes.isdisjoint(("stride", "is_contiguous"))
+        return Trace(self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys())
+
+    def _export(self, asks_autograd: bool, has_grad: bool) -> torch.export.ExportedProgram:
+        classes = {(("class", name), x.__name__): x for name, x in self._leaves.items() if isinstance(x, type)}
+        reads = Reads(classes, asks_autograd=asks_autograd)  # type: ignore[arg-type]
         with (
             explaining_failures(),
             keeping_custom_ops(region_ops),
             looping_tree_scans(),
             torch.inference_mode(False),
+            global_hooks_as({}) as hooks,  # They are for the program's modules, not for those around it.
         ):
-            torch.set_grad_enabled(with_gradients)  # Leaving the inference mode restores it.
-            return torch.export.export(root, examples(), dynamic_shapes=dynamic.for_export(), strict=False)
+            torch.set_grad_enabled(has_grad)  # Leaving the inference mode restores it.
+            root = _Root(lambda root, inputs: self._run(root, inputs, reads, hooks))
+            examples = tuple(self._examples(asks_autograd))
+            return torch.export.export(root, examples, dynamic_shapes=self._dynamic.for_export(), strict=False)
 
-    def examples() -> tuple[torch.Tensor, ...]:
-        # Fresh examples, since torch.export would take one tensor passed twice for one input.
-        return tuple(
-            torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-            if keep_strides
-            else torch.empty(shape, dtype=tensor.dtype, device="cpu")
-            for tensor, shape in zip(tensors, dynamic.example_shapes(), strict=True)
-        )
+    def _examples(self, asks_autograd: bool) -> Iterator[torch.Tensor]:
+        """Fresh tensors, since torch.export would take one that is passed twice for one input."""
+        for tensor, shape in zip(self._tensors, self._dynamic.example_shapes(), strict=True):
+            example = torch.empty(shape, dtype=tensor.dtype, device="cpu")
+            if self.keep_strides:
+                example = torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            if asks_autograd and tensor.requires_grad:
+                with torch.enable_grad():
+                    example = example.requires_grad_() if tensor.is_leaf else example.requires_grad_().clone()
+            yield example
 
-    is_inference_only = False
-    with dynamic.naming_arguments():
-        try:
-            exported = export(with_gradients=True)
-        except InferenceOnlyError:
-            exported, is_inference_only = export(with_gradients=False), True
-    if unwritten:
-        message = f"the compiled program does not update {', '.join(unwritten)}: keep state in a registered buffer"
-        warn(message)
-    convention = Convention.of_call(signature, leaves, results[-1])
-    children = dict(root.named_modules(remove_duplicate=False))
-    graph = from_module(exported.graph_module, children)
-    captured = adopt(exported, convention, graph, environment.tensors, root.loose, autocast)
-    sizes = size_rules(exported, captured.graph, convention.tensors, dynamic)
-    return dataclasses.replace(captured, sizes=sizes, is_inference_only=is_inference_only)
+    def _run(self, root: _Root, inputs: Sequence[torch.Tensor], reads: Reads, hooks: Any) -> tuple[Any, ...]:
+        """Run the program on export's fake inputs. Its writes to Python objects are undone, even if it fails."""
+        weights = self._weights = Weights(root, root.anchor, with_gradients=reads.asks_autograd)
+        unseen = UnseenState()
+        with global_hooks_as(hooks), contextlib.ExitStack() as overrides:
+
+            def on_reach(value: Any) -> None:
+                weights.reached(value)
+                unseen.note(value)
+                if issubclass(type(value), torch.nn.Module):
+                    overrides.enter_context(cumulative_averages([value]))
+
+            monitor = self._monitor = Monitor(self.program, reads, on_reach)
+            with context.using(monitor=monitor), recording(weights):
+                seen, changed = self.sharing.views(inputs, weights) if self.sharing else (inputs, [])
+                call = self._call.fill(seen)
+                monitor.reach_arguments(call)
+                try:
+                    returned = self._call_program(inputs, *call)
+                    monitor.read_whole(returned)
+                    returned = opening_objects(returned)
+                finally:
+                    undo(writes := find_writes(monitor.snapshot))
+                    unseen.forget_fakes()
+                for message, path in unseen.warnings(monitor.snapshot):
+                    monitor.warnings.setdefault(message, monitor.line_of(path))
+                return self._results(returned, writes, changed)
+
+    def _call_program(self, inputs: Sequence[torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        is_in_inference = self._is_in_inference and self._monitor.reads.asks_autograd
+        with (
+            explaining_failures(),
+            self._dynamic.watching(inputs),
+            torch.inference_mode() if is_in_inference else contextlib.nullcontext(),
+            self._monitor.watching(),
+        ):
+            returned = self.program(*args, **kwargs)
+        annotate_vmap_markers()
+        if any(seen.ndim != given.ndim for seen, given in zip(inputs, self._tensors, strict=True)):
+            raise reshaped_input_error()  # torch.export would fail on it first, and obscurely.
+        return returned
+
+    def _results(self, returned: Any, writes: Sequence[Write], changed: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+        """The graph's flat results. If a call needs further ones, they and `returned` are a pair."""
+        self._replay = Replay(writes if self.replays else [], self._monitor)
+        if further := [*self._replay.results, *changed]:
+            returned = returned, further
+        flat, self._returned = Template.split(returned, (torch.Tensor, *SYMBOLIC))
+        self._returned.require_plain("a result")
+        flat = flat if self.replays else write_in_place(writes, self._monitor, flat)
+        return tuple(map(stand_in, flat))
+
+    def _adopt(self, exported: torch.export.ExportedProgram, snapshot: Snapshot) -> Captured:
+        names = snapshot.tensor_names()
+        known = {names[path]: snapshot.tensors[path] for path in in_signature_order(snapshot.tensors)}
+        by_id = {id(tensor): name for name, tensor in known.items()}
+        self._weights.make_inputs(exported, by_id)
+        graph = from_module(exported.graph_module, self._weights.modules)
+        self._weights.refuse_frozen(graph, by_id)
+        convention = Convention.of_call(self._signature, self._leaves, self._returned)
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        captured = adopt(exported, convention, graph, known, autocast)
+        sizes = size_rules(exported, captured.graph, convention.tensors, self._dynamic)
+        return dataclasses.replace(captured, sizes=sizes)
+
+
+def trace(program: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], **how: Any) -> Trace:
+    """Capture a call for `bridge.compile`, with the Python state that it read and wrote. That state is left as it was.
+
+    `how` has `dynamic_shapes`, `keep_strides` for the inputs' own strides, or the `sharing` of their memory.
+    """
+    return _Capture(program, args, kwargs, replays=True, **how).trace()
+
+
+def capture(
+    program: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, dynamic_shapes: Any = None
+) -> Captured:
+    """Capture a call as a program that stands alone. A write to Python state that it lacks gives a `StateWarning`."""
+    traced = _Capture(program, args, kwargs, dynamic_shapes).trace()
+    for message, where in traced.monitor.warnings.items():
+        warn(message, StateWarning, where)
+    return traced.captured

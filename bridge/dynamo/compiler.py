@@ -11,12 +11,13 @@ import torch
 from torch import fx
 
 from bridge.adapters.dynamo import set_grad_enabled
-from bridge.adapters.torch import storage_key
+from bridge.api.cache import Call, Found
 from bridge.api.compiled import CompiledFunction
 from bridge.api.options import Options
 from bridge.api.program import DynamicProgram, Program
 from bridge.autodiff.rules import gradient_of_opaque
 from bridge.backends.placement import registration
+from bridge.capture.shared_memory import Sharing
 from bridge.dynamo.aliases import Aliases
 from bridge.dynamo.inputs import Inputs
 from bridge.dynamo.nodes import fake_of, warn_of_fallback
@@ -60,43 +61,29 @@ class _NotCompiledError(Exception):
         self.error = error
 
 
-class _SharedMemoryError(Exception):
-    """A program, which works on copies, has refused its inputs before running."""
-
-
 class _Function(CompiledFunction):
     def __init__(self, function: Callable[..., Any], target: str, options: Options, observe: Observer | None) -> None:
         super().__init__(function, target, options)
         self._observe = observe
+        self._specializer.log.is_quiet = True  # Dynamo has its own account of recompiles.
         self._captures: weakref.WeakSet[Program] = weakref.WeakSet()
         self._programs: weakref.WeakSet[Program] = weakref.WeakSet()
-        self._written: set[int] = set()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _find(self, call: Call, sharing: Sharing | None = None) -> Found:
         try:
-            return super().__call__(*args)
-        except BridgeError:
-            storages = [storage_key(x) for x in args if isinstance(x, torch.Tensor)]
-            if any(storages.count(key) > 1 for position, key in enumerate(storages) if position in self._written):
-                raise _SharedMemoryError from None
-            raise
-
-    def _compile(self, key: Any, tensors: list[torch.Tensor], *call: Any, **how: Any) -> Any:
-        try:
-            entry, weights = super()._compile(key, tensors, *call, **how)
-            program = entry.program
-            static = program.for_inputs(tensors + weights) if isinstance(program, DynamicProgram) else program
+            found = super()._find(call, sharing)
+            program, tensors = found.entry.program, call.tensors + found.weights()
+            static = program.for_inputs(tensors) if isinstance(program, DynamicProgram) else program
         except BridgeError as error:
             raise _NotCompiledError(error) from None
         totals.captures += program not in self._captures
         self._captures.add(program)
-        self._written = set(static.executable.written)
         if static not in self._programs:
             totals.programs += 1
             self._programs.add(static)
             if self._observe:
-                self._observe(static, [torch.is_grad_enabled() and x.requires_grad for x in tensors + weights])
-        return entry, weights
+                self._observe(static, [torch.is_grad_enabled() and x.requires_grad for x in tensors])
+        return found
 
 
 class _Body:
@@ -124,13 +111,10 @@ class CompiledGraph:
         self._functions: dict[tuple[bool, bool], _Function] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        obstacle = "returns a view that was made inside vmap or a region"
         if not self._aliases.has_hidden_views:
-            try:
-                return self._compiled(inputs)
-            except _SharedMemoryError:
-                obstacle = "changes an input that shares memory with another"
-        warn_of_fallback(f"this graph {obstacle}, so it runs in eager PyTorch", self._module.graph.nodes)
+            return self._compiled(inputs)
+        obstacle = "this graph returns a view that was made inside vmap or a region"
+        warn_of_fallback(f"{obstacle}, so it runs in eager PyTorch", self._module.graph.nodes)
         return self._module.forward(*inputs)
 
     def _compiled(self, inputs: Sequence[Any]) -> Any:

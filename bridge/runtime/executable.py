@@ -18,6 +18,7 @@ from bridge.adapters.torch import is_plain, likeness
 from bridge.capture.adopt import Captured, require_dense_cpu
 from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, SourceLine
+from bridge.graph.aliasing import SharedMemoryError, overlapping
 from bridge.graph.nodes import example, placeholders
 from bridge.ir.dtypes import describe, to_numpy
 from bridge.ir.walk import main_function
@@ -25,7 +26,6 @@ from bridge.lowering import signature
 from bridge.lowering.sizes import known_number
 from bridge.ops.effects import failure, new_seed
 from bridge.ops.verifier import tensor_of
-from bridge.runtime.aliasing import SharedMemoryError, overlapping
 from bridge.support.timing import stage
 
 

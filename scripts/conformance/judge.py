@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import bridge
+from bridge.adapters.torch import pytree
 from scripts.conformance.comparison import compare, compare_values, determined
 from scripts.conformance.samples import Sample, gradients, parse_kind, samples_of
 
@@ -51,7 +52,12 @@ class Outcome:
 class _Program(torch.nn.Module):
     def __init__(self, samples: Sequence[Sample]) -> None:
         super().__init__()
-        self.run = lambda inputs: [sample.run(tensors) for sample, tensors in zip(samples, inputs, strict=True)]
+        self.samples = samples
+
+    def run(self, inputs: list[list[torch.Tensor]]) -> list[Any]:
+        """Copies, since it is PyTorch that makes a returned view of an input, and not the op's rule."""
+        results = [sample.run(tensors) for sample, tensors in zip(self.samples, inputs, strict=True)]
+        return pytree.tree_map_only(torch.Tensor, torch.clone, results)
 
     def forward(self, inputs: list[list[torch.Tensor]]) -> list[Any]:
         return self.run(inputs)

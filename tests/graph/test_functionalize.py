@@ -135,7 +135,8 @@ def test_changes_that_would_miss_an_alias_are_refused():
         bridge.export(program, (torch.ones(2),))
     x = torch.ones(2)
     with pytest.raises(bridge.BridgeError, match="shares memory"):
-        bridge.compile(lambda a, b: a.add_(1) + b)(x, x)
+        bridge.export(lambda a, b: a.add_(1) + b, (x, x)).compile()(x, x)
+    assert bridge.compile(lambda a, b: a.add_(1) + b)(x, x).tolist() == [4, 4]
 
 
 def test_a_tensor_that_leaks_from_a_region_is_refused():
@@ -161,7 +162,11 @@ def test_state_in_plain_attributes_is_updated_or_reported():
     for x in torch.randn(3, 2):
         torch.testing.assert_close((compiled(x), module.hidden), (eager(x), eager.hidden))
     with pytest.raises(bridge.BridgeError, match=r"is assigned f32\[3,2\]"):
-        compiled(torch.ones(3, 2))
+        bridge.export(module, (torch.ones(3, 2),))
+    exported = bridge.export(module, (x,))
+    assert "bridge.writes" in exported.mlir()
+    torch.testing.assert_close((exported.compile()(x), module.hidden), (eager(x), eager.hidden))
+    torch.testing.assert_close((compiled(torch.ones(3, 2)), module.hidden), (eager(torch.ones(3, 2)), eager.hidden))
     with pytest.warns(bridge.BridgeWarning, match="does not update Counter.last"):
         bridge.export(Counter(lambda self, x: setattr(self, "last", x + 1)), (x,))
 
@@ -240,3 +245,55 @@ def test_a_change_to_the_parts_of_a_complex_tensor():
         return z + 1
 
     assert_matches_eager(program, torch.randn(3, 3, dtype=torch.complex64))
+
+
+def _masked_scalar(x):
+    v = x.clone()[0, 0]
+    v[v > 1] = -1
+    y = x.clone()
+    y[0, v > 0] = 5
+    y[1:, v < 0, 2] = x[0, 1]
+    return v * y
+
+
+def _changing(view):
+    def program(x):
+        y = x.clone()
+        seen = y[1:, 0]
+        view(y).mul_(2)
+        return y + seen.sum()
+
+    return program
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        _masked_scalar,
+        _changing(lambda y: y.diagonal(1).to(y.dtype)),
+        _changing(lambda y: y.t()[1:].type_as(y)),
+        _changing(lambda y: torch.einsum("ii->i", y)),
+        _changing(lambda y: y.expand(2, 3, 3)[0]),
+        _changing(lambda y: y.flatten().unfold(0, 3, 1)[2]),
+    ],
+)
+def test_values_and_gradients_through_unusual_views(program):
+    def observe(function):
+        x = torch.arange(2.0, 11).view(3, 3).requires_grad_()
+        y = function(x)
+        return y, torch.autograd.grad(y.square().sum(), x)
+
+    torch.testing.assert_close(observe(bridge.compile(program)), observe(program))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda y: y[0], lambda y: y.t().as_strided((2,), (1,)), lambda y: y[1].as_strided((4,), (1,))]
+)
+def test_as_strided_sees_changes_and_makes_them(view):
+    def program(x):
+        y = x.clone()
+        seen = y[0, 1:].as_strided((3,), (2,))
+        view(y).mul_(2)
+        return y, seen * 1
+
+    assert_matches_eager(program, torch.arange(2.0, 11).view(3, 3))

@@ -26,7 +26,7 @@ from bridge.adapters.torch import (
     unknown_like,
 )
 from bridge.capture.context import context
-from bridge.capture.guards.state import refusing_assignments
+from bridge.capture.guards.writes import refusing_assignments
 from bridge.capture.modes.recording import recording, stand_in
 from bridge.graph.nodes import SYMBOLIC
 from bridge.graph.regions import RegionCall, RegionOp

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from bridge.adapters.torch import (
     pytree,
 )
 from bridge.adapters.torch_autograd import running_function
+from bridge.adapters.torch_state import is_unchanged, read_only_values
 from bridge.capture.context import context
 from bridge.capture.modes.node_cache import NodeCache
 from bridge.capture.modes.overrides import Overrides
@@ -27,7 +29,7 @@ from bridge.errors import BridgeError, user_line
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """What the trace knows a tensor as."""
-    return (context.fakes or {}).get(id(tensor), tensor)
+    return tensor if context.fakes is None else context.fakes.get(id(tensor), tensor)
 
 
 def _is_run_time_integer(index: object) -> bool:
@@ -67,14 +69,29 @@ def _select_first(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     return tensor, tuple(rest)
 
 
+def _is_run_time_flag(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype is torch.bool
+
+
+def _unconditional(tensor: torch.Tensor, index: Any, value: Any) -> tuple[torch.Tensor, Any, Any]:
+    """An assignment without the 0-d masks in its index, which `Tensor.__setitem__` would read while capturing."""
+    items = index if isinstance(index, tuple) else (index,)
+    if not (flags := list(filter(_is_run_time_flag, items))):
+        return tensor, index, value
+    index = tuple(True if _is_run_time_flag(item) else item for item in items)
+    value = value.to(tensor.dtype) if isinstance(value, torch.Tensor) else tensor.new_full((), value)
+    return tensor, index, torch.where(torch.stack(flags).all(), value, tensor[index])
+
+
 class _RunTimeIndexing(TorchFunctionMode):
-    """Lets a loop's counter index tensors."""
+    """Lets a loop's counter, or a mask with no dimensions, index tensors."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if func is torch.Tensor.__getitem__ or func is torch.Tensor.__setitem__:
             args = (*_select_first(args[0], args[1]), *args[2:])
+            args = _unconditional(*args) if func is torch.Tensor.__setitem__ else args
         return _item(*args) if func is torch.Tensor.item else func(*args, **(kwargs or {}))
 
 
@@ -91,8 +108,31 @@ class _ScanningConstants(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _swapped(value: Any, fakes: Mapping[int, torch.Tensor]) -> Any:
+    """An op's argument with fakes for its real tensors. It is the argument itself if it has none."""
+    if isinstance(value, torch.Tensor):
+        return value if isinstance(value, FakeTensor) else fakes.get(id(value), value)
+    if isinstance(value, slice):
+        return slice(*_swapped((value.start, value.stop, value.step), fakes))
+    if isinstance(value, tuple | list):
+        parts = [_swapped(part, fakes) for part in value]
+        return value if all(map(operator.is_, parts, value)) else parts if isinstance(value, list) else tuple(parts)
+    return {key: _swapped(part, fakes) for key, part in value.items()} if type(value) is dict else value
+
+
+def _reads_values(func: Callable[..., Any], tensor: Any) -> bool:
+    """Whether this takes a real tensor's values into Python, in a way that no op could follow."""
+    is_indices = func is torch.Tensor.tolist and not (tensor.is_floating_point() or tensor.is_complex())
+    return (is_indices or func is not torch.Tensor.tolist) and not isinstance(tensor, FakeTensor)
+
+
+_READERS = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.tolist}
+_GRAD: Any = torch.Tensor.grad
+_GRAD_ACCESSORS = {_GRAD.__get__, _GRAD.__set__}
+
+
 class _StandingIn(TorchFunctionMode):
-    """Swaps in fakes for the tensors of closures and globals. PyTorch would read and change the real ones."""
+    """Swaps in fakes for the tensors of modules, closures and globals. PyTorch would read and change the real ones."""
 
     def __init__(self, fakes: Mapping[int, torch.Tensor]) -> None:
         super().__init__()
@@ -101,24 +141,43 @@ class _StandingIn(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            leaves, spec = pytree.tree_flatten((args, kwargs))
-            if any(id(leaf) in self.fakes for leaf in leaves):
-                swapped = [self.fakes.get(id(leaf), leaf) for leaf in leaves]
-                result = func(*(call := pytree.tree_unflatten(swapped, spec))[0], **(call[1] or {}))
-                # After `self.total += x`, the name must still mean the user's tensor.
-                return args[0] if args and result is swapped[0] else result
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if func in _GRAD_ACCESSORS:
+            if isinstance(args[0], FakeTensor) and args[0].requires_grad and args[0].is_leaf:
+                raise BridgeError("the program uses an argument's .grad", fix="pass the gradient as an argument too")
+            return func(*args)
+        swapped = _swapped(args, self.fakes)
+        if func in _READERS and _reads_values(func, args[0]) and is_unchanged(swapped[0]):
+            context.monitor.valued.add(id(args[0]))
+            return read_only_values(func, *args, **kwargs)
+        result = func(*swapped, **_swapped(kwargs, self.fakes))
+        # After `self.total += x`, the name must still mean the user's tensor.
+        return args[0] if args and result is swapped[0] else result
 
 
 class _Locating(TorchFunctionMode):
-    """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly."""
+    """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly.
+
+    As the outermost mode, it also turns the monitor off for the time of the op.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        monitor = context.monitor
+        if monitor is None or (kwargs and any(map(callable, kwargs.values()))):  # Such as a `distance_function`.
+            return self._run(func, args, kwargs)
+        monitor.enter_op()
+        try:
+            return self._run(func, args, kwargs)
+        finally:
+            monitor.leave_op()
+
+    def _run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         if func is torch.Tensor.register_hook:
             cause = "a compiled backward program cannot run a tensor's hook"
             raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
@@ -150,17 +209,18 @@ def require_fake_kernel(target: object) -> None:
 def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]:
     """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again.
 
-    `fakes` stand in for real tensors, by their ids.
+    `fakes` stand in for real tensors, by their ids. The node cache is off if the program asks about autograd, since
+    its results have no history.
     """
     fakes = context.fakes if fakes is None else fakes
     with (
         context.using(is_recording=True, fakes=fakes),
         torch.fx.traceback.preserve_node_meta(),
-        NodeCache(),
+        contextlib.nullcontext() if context.monitor and context.monitor.reads.asks_autograd else NodeCache(),
         _RunTimeIndexing(),
         _ScanningConstants(),
         Overrides(),
-        _StandingIn(fakes) if fakes else contextlib.nullcontext(),
+        _StandingIn({} if fakes is None else fakes),
         _Locating(),
     ):
         yield

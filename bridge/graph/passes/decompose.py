@@ -150,7 +150,9 @@ class _Decompose(PatternRewriter):
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:
-    return node.all_input_nodes[0].all_input_nodes if node.target is operator.getitem else node.all_input_nodes
+    """What `node` may be a view of. The new value of a changed tensor keeps the old one's fake, but is no view."""
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return call.all_input_nodes if getattr(call.target, "is_view", False) else []
 
 
 def _is_view(part: Any, whole: Any) -> bool:

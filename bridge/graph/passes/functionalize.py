@@ -9,16 +9,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
-from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree, schema, storage_key
+from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, is_surely_contiguous, pytree, schema, storage_key
 from bridge.errors import BridgeError
 from bridge.graph import running_statistics
+from bridge.graph.aliasing import overlap
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
 from bridge.graph.passes.expand_inplace import ExpandInplace
 from bridge.graph.regions import RegionCall, region_call
@@ -27,6 +29,9 @@ from bridge.ops.definition import bind, unbind, written_arguments
 
 aten = torch.ops.aten
 _SHARED_IN_REGION = "a branch or a loop body changes a tensor, and also uses another view of it made outside"
+_REVISITS_MEMORY = re.compile("expand|broadcast|meshgrid|unfold|as_strided")
+"""The views that may show an element twice, or one that lies outside their parent."""
+_PARENT = "the parent of the view"
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _WITH_NEW_PARTS: dict[Any, Callable[..., torch.Tensor]] = {
     aten.real.default: lambda old, new: torch.complex(new, old.imag),
@@ -89,6 +94,11 @@ def _shares_memory(first: object, second: object) -> bool:
     return both and storage_key(first) == storage_key(second)  # type: ignore[arg-type]
 
 
+def _may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    numbers = (n for x in (first, second) for n in (*x.shape, *x.stride(), x.storage_offset()))
+    return not _shares_memory(first, second) or not all(type(n) is int for n in numbers) or overlap(first, second)
+
+
 @dataclasses.dataclass(frozen=True)
 class _View:
     """How a tensor derives from the one whose memory it shares: `op(...)`, or `op(...)[item]`, or the very same."""
@@ -99,12 +109,20 @@ class _View:
     item: int | None = None
 
 
-def _write_through(
-    parent: torch.Tensor, value: torch.Tensor, view: Callable[[torch.Tensor], torch.Tensor]
-) -> torch.Tensor:
-    """`parent` with `value` in place of `view(parent)`: the view of the positions says where each element goes."""
-    positions = view(torch.arange(parent.numel()).view(parent.shape))
-    return parent.flatten().index_put((positions.flatten(),), value.flatten()).view(parent.shape)
+def _is_same_layout(first: torch.Tensor, second: torch.Tensor) -> bool:
+    layouts = ((*x.shape, *x.stride(), x.storage_offset()) for x in (first, second))
+    return statically_known_true(sym_eq(*layouts))
+
+
+def _write_through(steps: Sequence[_View], old: torch.Tensor, new: torch.Tensor, calls: Any) -> torch.Tensor:
+    """`old` with `new` in place of a view of it. The same view of its positions says where each element goes."""
+    positions = torch.arange(old.numel()).view(old.shape)
+    if not is_surely_contiguous(old):
+        positions = torch.zeros_like(old, dtype=torch.int64) + positions  # In the order that `old` has in memory.
+    for step, call in zip(steps, calls, strict=True):
+        args, kwargs = pytree.tree_map(lambda leaf, x=positions: x if leaf is _PARENT else leaf, call)
+        positions = step.op(*args, **kwargs) if step.item is None else step.op(*args, **kwargs)[step.item]
+    return old.flatten().index_put((positions.flatten(),), new.flatten()).view(old.shape)
 
 
 class _Functionalizer(Rewriter):
@@ -151,9 +169,11 @@ class _Functionalizer(Rewriter):
         while target in self.views:
             value = self.add("call_function", aten.alias.default, (value,), val=target.meta["val"])
             chain += [] if is_unseen else [(target, value)]
-            is_unseen |= self.views[target].op is aten.detach.default
-            value = self._updated_parent(target, value)
-            target = self.views[target].parent
+            path = self._path(target)
+            is_direct = not any(_REVISITS_MEMORY.search(str(self.views[node].op)) for node in path)
+            path = path[:1] if is_direct else path
+            is_unseen |= any(self.views[node].op is aten.detach.default for node in path)
+            value, target = self._updated_parent(path, value), self.views[path[-1]].parent
         op, args = (aten.copy.default, (self.values[target], value)) if is_unseen else (aten.alias.default, (value,))
         chain.append(
             (
@@ -165,30 +185,40 @@ class _Functionalizer(Rewriter):
         for node, new in chain:
             self.values[node], self.read_at[node] = new, self.writes[target]
 
-    def _updated_parent(self, node: fx.Node, value: fx.Node) -> fx.Node:
-        view = self.views[node]
-        whole, part = example((view.parent, node))
-        if view.op in _WITH_NEW_PARTS and whole.is_complex():
+    def _path(self, node: fx.Node) -> list[fx.Node]:
+        """A view, its parent and so on, without their base."""
+        path = [node]
+        while (node := self.views[node].parent) in self.views:
+            path.append(node)
+        return path
+
+    def _updated_parent(self, path: Sequence[fx.Node], value: fx.Node) -> fx.Node:
+        """The parent of the last view on `path`, once the first has the new `value`."""
+        view = self.views[path[-1]]
+        whole, part = example((view.parent, path[0]))
+        if len(path) == 1 and view.op in _WITH_NEW_PARTS and whole.is_complex():
             return call_traced(self, _WITH_NEW_PARTS[view.op], self.read(view.parent), value)
-        if whole.dtype != part.dtype or whole.is_conj() != part.is_conj() or whole.is_neg() != part.is_neg():
+        if len({(x.dtype, x.is_conj(), x.is_neg()) for x in (whole, *example(list(path)))}) > 1:
             cause = f"a tensor is changed in place through {view.op}, a view that reinterprets its elements"
             raise BridgeError(cause, fix="build the new tensor out of place").at(self.origin.get("line"))
-        if view.call is None:
+        moving = (node for node in reversed(path) if not _is_same_layout(*example((node, self.views[node].parent))))
+        steps: list[Any] = [self.views[node] for node in moving if self.views[node].call is not None]
+        if not steps:
             return value
         parent = self.read(view.parent)
-        args, kwargs = fx.map_arg((view.call.args, view.call.kwargs), self.read)
-        if view.op in _SCATTERS:
-            return self.add("call_function", _SCATTERS[view.op], (parent, value, *args[1:]), kwargs, val=whole)
-        if view.op in (aten.t.default, aten.transpose.int):
-            return self.add("call_function", view.op, (value, *args[1:]), kwargs, val=whole)
-        if whole.is_contiguous() and part.is_contiguous() and whole.numel() == part.numel():
-            return call_traced(self, lambda new, old: new.reshape(old.shape), value, parent)
-
-        def update(old: torch.Tensor, new: torch.Tensor, rest: Any, keywords: Any) -> torch.Tensor:
-            pick = operator.itemgetter(view.item) if view.item is not None else lambda result: result
-            return _write_through(old, new, lambda positions: pick(view.op(positions, *rest, **keywords)))
-
-        return call_traced(self, update, parent, value, args[1:], kwargs)
+        calls = [
+            fx.map_arg((s.call.args, s.call.kwargs), lambda x, s=s: _PARENT if x is s.parent else self.read(x))
+            for s in steps
+        ]
+        if len(path) == 1:
+            (_, *rest), kwargs = calls[0]
+            if view.op in _SCATTERS:
+                return self.add("call_function", _SCATTERS[view.op], (parent, value, *rest), kwargs, val=whole)
+            if view.op in (aten.t.default, aten.transpose.int):
+                return self.add("call_function", view.op, (value, *rest), kwargs, val=whole)
+            if whole.is_contiguous() and part.is_contiguous() and whole.numel() == part.numel():
+                return call_traced(self, lambda new, old: new.reshape(old.shape), value, parent)
+        return call_traced(self, functools.partial(_write_through, steps), parent, value, calls)
 
     def rewrite(self, node: fx.Node) -> Any:
         if region := region_call(node):
@@ -207,9 +237,11 @@ class _Functionalizer(Rewriter):
         return result
 
     def _require_apart(self, changed: Sequence[fx.Node], operands: Sequence[Any], culprit: str) -> None:
-        bases = [self.bases.get(operand, operand) for operand in operands if isinstance(operand, fx.Node)]
-        if any(bases.count(self.bases.get(target, target)) > 1 for target in changed):
-            raise BridgeError(culprit, fix="use a .clone() for one of them").at(self.origin.get("line"))
+        nodes = [operand for operand in operands if isinstance(operand, fx.Node)]
+        for target in changed:
+            views = (node for node in nodes if self.bases.get(node, node) is self.bases.get(target, target))
+            if sum(_may_overlap(*example((target, view))) for view in views) > 1:
+                raise BridgeError(culprit, fix="use a .clone() for one of them").at(self.origin.get("line"))
 
     def _region_op(self, node: fx.Node, call: RegionCall) -> Any:
         """Each capture that a region changes becomes a further result of the op, and in a loop a further carry.

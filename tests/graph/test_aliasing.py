@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bridge
-from bridge.runtime.aliasing import overlap, overlapping
+from bridge.graph.aliasing import overlap, overlapping
 
 
 def test_overlap_is_that_of_the_elements():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from bridge.adapters.torch import FakeTensor
 from bridge.errors import BridgeError
 
 _MAX_WORK = 100_000
@@ -18,9 +19,14 @@ class SharedMemoryError(BridgeError):
     """A program that was captured for distinct inputs would change one that overlaps another. Nothing has run."""
 
 
+def _start(tensor: torch.Tensor) -> int:
+    """A fake tensor has no address, so its storage counts as lying at one that is not null."""
+    return 64 + tensor.storage_offset() * tensor.itemsize if type(tensor) is FakeTensor else tensor.data_ptr()
+
+
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     """The address of the first byte, and the one after the last."""
-    start = tensor.data_ptr()
+    start = _start(tensor)
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -30,12 +36,12 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 def _addresses(tensor: torch.Tensor) -> np.ndarray:
     """An array with the tensor's addresses. It must not be read, since they may be a GPU's."""
     layout = {"shape": tuple(tensor.shape), "strides": tuple(step * tensor.itemsize for step in tensor.stride())}
-    interface = {"version": 3, "data": (tensor.data_ptr(), True), "typestr": f"V{tensor.itemsize}", **layout}
+    interface = {"version": 3, "data": (_start(tensor), True), "typestr": f"V{tensor.itemsize}", **layout}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two dense tensors have a byte in common."""
+    """Whether two dense tensors, or two fake views of one tensor with fixed sizes, have a byte in common."""
     (a_start, a_stop), (b_start, b_stop) = _span(a), _span(b)
     if max(a_start, b_start) >= min(a_stop, b_stop):
         return False
