@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, each child process of the tests would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest lint format demo install-check
+.PHONY: test pytest round-trips lint format demo install-check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,10 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist workstea
 
 pytest: .venv/installed
 	$(PYTEST)
+
+# The tests, with every program that they make saved and read back.
+round-trips: .venv/installed
+	$(PYTEST) --round-trips
 
 lint: .venv/installed
 	$(BIN)/ruff check --output-format concise .

@@ -24,7 +24,6 @@ from bridge.support.files import replacing
 FILE = "bridge.weights_file"  # On the module: the file's name, in the folder of the IR.
 STAMP = "bridge.weights_id"  # On the module, and in the file's metadata: a digest of the weights as they were written.
 _PRODUCER = "hlo-bridge"
-_PAIRED = [torch.complex128]  # The format has no such dtype.
 _HEAD_BYTES = 1 << 20  # A module's attributes are at the start of its text.
 
 
@@ -97,8 +96,9 @@ def write_with_weights(
     path: Path, module: ir.Operation, weights: Mapping[str, torch.Tensor], *, locations: bool, elide: int | None
 ) -> None:
     """Write a module's text to `path`, and its weights to a safetensors file beside it, with one stamp on both."""
+    tensors.require_storable(weights, parameters_of(module))
     beside, digest = _choose_file(path), hashlib.sha256()
-    for piece in tensors.serialize(weights, _PAIRED):
+    for piece in tensors.serialize(weights):
         digest.update(piece)
     stamp, module = digest.hexdigest()[:32], module.clone(ip=False).operation
     module.attributes[FILE], module.attributes[STAMP] = ir.StringAttr.get(beside.name), ir.StringAttr.get(stamp)
@@ -107,7 +107,7 @@ def write_with_weights(
         text.write(print_module(module, locations=locations, elide=elide).encode())
         text.flush()
         with replacing(beside) as file:
-            file.writelines(tensors.serialize(weights, _PAIRED, {"producer": _PRODUCER, STAMP: stamp}))
+            file.writelines(tensors.serialize(weights, {"producer": _PRODUCER, STAMP: stamp}))
 
 
 def _pop_text(module: ir.Operation, name: str) -> str | None:

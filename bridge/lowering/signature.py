@@ -83,8 +83,17 @@ def size_rules(module: ir.Operation) -> SizeRules | None:
     return SizeRules(shapes, _texts(module.attributes[CONDITIONS]) if CONDITIONS in module.attributes else [])
 
 
-def verify(main: ir.Operation) -> None:
+def _is_check(entry: ir.Attribute) -> bool:
+    given = {named.name: type(named.attr) for named in entry} if isinstance(entry, ir.DictAttr) else {}
+    texts = dict.fromkeys(("message", "error"), ir.StringAttr)
+    return given in (texts, texts | {"file": ir.StringAttr, "line": ir.IntegerAttr})
+
+
+def verify(module: ir.Operation) -> None:
     """Refuse attributes that do not fit `main`, since a caller acts on them."""
+    main, checks = main_function(module), module.attributes.get(CHECKS, ir.ArrayAttr.get([]))
+    if not isinstance(checks, ir.ArrayAttr) or not all(map(_is_check, checks)):
+        raise BridgeError(f"{CHECKS} is malformed", fix="give each check a message and an error, as strings")
     kind, (arguments, results) = main.attributes["function_type"].value, roles(main)
     for role, types, entries, wanted in (
         (SEED, kind.inputs, arguments, "tensor<i64>"),

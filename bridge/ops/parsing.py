@@ -25,8 +25,8 @@ _ARGUMENT = re.compile(rf"%([\w$.-]+)\s*:|{_SKIPPED}")
 _BRACKET = re.compile(rf"{_SKIPPED}|->|[(\[{{<>}}\])]")
 
 
-def _check_nesting(text: str, file: str) -> None:
-    # MLIR's parser recurses, and would overflow the stack.
+def check_nesting(text: str, file: str) -> None:
+    """Refuse text that nests so deeply that MLIR's parser, which recurses, could overflow the stack."""
     depth = 0
     for token in _BRACKET.finditer(text):
         depth += (token[0] in "([{<") - (token[0] in ")]}>")
@@ -44,7 +44,7 @@ def parse_module(text: str, file: str = "<text>") -> ir.Operation:
     if not isinstance(text, str):
         raise BridgeError(f"IR is text, not a {type(text).__name__}", fix="read a file with Path(file).read_text()")
     text = text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
-    _check_nesting(text, file)
+    check_nesting(text, file)
     op_names = set(_GENERIC_OP.findall(text)) - {""}
     type_names = set(_DIALECT_TYPE.findall(text))
     import_installed({name.partition(".")[0] for name in op_names | type_names})

@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
 import stat
 import struct
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bridge.errors import BridgeError
 from bridge.runtime.memory import format_bytes, machine_memory
 from bridge.support.files import replacing
 
-FORMAT, VERSION = "hlo-bridge program", 1
-MANIFEST, HYBRID, PORTABLE, WEIGHTS = "manifest.json", "program.mlir", "program.stablehlo", "weights.safetensors"
-MAX_BYTES = {MANIFEST: 16 << 20, HYBRID: 1 << 30, PORTABLE: 1 << 30}
+FORMAT, VERSION = "hlo-bridge program", 2
+MANIFEST, PORTABLE, WEIGHTS = "manifest.json", "program.stablehlo", "weights.safetensors"
+HYBRID = "program.mlir"  # In version 1 only.
+FEATURES: frozenset[str] = frozenset()
+"""The names in a manifest's `requires` that this release knows."""
+_MAX_MANIFEST_BYTES, _MAX_PROGRAM_BYTES = 16 << 20, 1 << 30
 _HEADER_BYTES = 30  # A member's local header, up to its name.
 _MAX_DIRECTORY_BYTES = 1 << 17
 _ZIP_ERRORS = (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError, struct.error)
 
 
 def damaged(path: str, detail: str) -> BridgeError:
+    """The error for a file that is not as the format says."""
     return BridgeError(f"{path} is damaged: {detail}", fix="copy the file again, or save the program again")
 
 
 def require_size(path: str, name: str, size: int) -> None:
-    # Reading the weights holds their bytes and their tensors at once.
-    limit = MAX_BYTES.get(name, machine_memory() // 2)
+    """Raise if the member `name` is too large to read. Reading the weights holds them twice."""
+    limit = {MANIFEST: _MAX_MANIFEST_BYTES, WEIGHTS: machine_memory() // 2}.get(name, _MAX_PROGRAM_BYTES)
     if size > limit:
         cause = f"{name} in {path} is too large: {format_bytes(size)}, where the limit is {format_bytes(limit)}"
         raise BridgeError(cause, fix="use more memory" if name == WEIGHTS else "make large constants into buffers")
@@ -49,7 +54,7 @@ def write_archive(path: str, manifest: Mapping[str, Any], members: Mapping[str, 
 
 
 def is_saved_program(path: str) -> bool:
-    """Whether the file starts as one does. It may still be damaged."""
+    """Whether a file starts as a saved program does. It may still be damaged."""
     try:
         if not os.path.isfile(path):
             return False
@@ -61,7 +66,7 @@ def is_saved_program(path: str) -> bool:
 
 
 class _LimitedReader(io.BufferedReader):
-    """zipfile reads and indexes a directory of any claimed size, so reads are capped until it has."""
+    """A file that refuses large reads until `max_bytes` is None. zipfile would index a directory of any size."""
 
     max_bytes: int | None = _MAX_DIRECTORY_BYTES
 
@@ -71,12 +76,12 @@ class _LimitedReader(io.BufferedReader):
         return super().read(size)
 
 
-def _member(archive: zipfile.ZipFile, path: str, name: str) -> bytes:
-    entry = archive.getinfo(name)
-    if entry.compress_type != zipfile.ZIP_STORED:
-        raise damaged(path, f"{name} is compressed")
-    require_size(path, name, max(entry.file_size, entry.compress_size))
-    return archive.read(entry)
+def names_in(described: Mapping[str, Any], key: str, path: str, default: list[str] | None = None) -> list[str]:
+    """The list of distinct strings under `key` in part of a manifest."""
+    names = described.get(key, default)
+    if not isinstance(names, list) or len({name for name in names if isinstance(name, str)}) != len(names):
+        raise damaged(path, f"its manifest has no list of {key}")
+    return names
 
 
 def _manifest(data: bytes, path: str) -> dict[str, Any]:
@@ -92,11 +97,46 @@ def _manifest(data: bytes, path: str) -> dict[str, Any]:
     if version > VERSION:
         cause = f"{path} has format version {version}, and this release reads up to version {VERSION}"
         raise BridgeError(cause, fix="upgrade hlo-bridge")
+    if unknown := [name for name in names_in(manifest, "requires", path, []) if name not in FEATURES]:
+        raise BridgeError(f"{path} needs {', '.join(unknown)}, which this release lacks", fix="upgrade hlo-bridge")
     return manifest
 
 
-def read_archive(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The manifest and the other members, each checked against its CRC."""
+@contextlib.contextmanager
+def _unzipping(path: str) -> Iterator[None]:
+    try:
+        yield
+    except BridgeError:
+        raise
+    except (OSError, *_ZIP_ERRORS) as error:
+        raise damaged(path, f"it is truncated or altered ({error})") from None
+
+
+class Archive:
+    """A saved program that is open for reading. `manifest` has the layout of the current version."""
+
+    def __init__(self, path: str, members: zipfile.ZipFile) -> None:
+        self.path, self._members = path, members
+        self.manifest = _manifest(self.read(MANIFEST), path)
+        if self.manifest["version"] == 1:
+            program = HYBRID if HYBRID in members.namelist() else PORTABLE
+            self.manifest |= {"ops": {}, "entries": {"main": self.manifest | {"program": program}}}
+
+    def read(self, name: str) -> bytes:
+        """A member's bytes, checked against their CRC."""
+        if name not in self._members.namelist():
+            raise damaged(self.path, f"it has no {name!s:.80}")
+        entry = self._members.getinfo(name)
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise damaged(self.path, f"{name} is compressed")
+        require_size(self.path, name, max(entry.file_size, entry.compress_size))
+        with _unzipping(self.path):
+            return self._members.read(entry)
+
+
+@contextlib.contextmanager
+def open_archive(path: str) -> Iterator[Archive]:
+    """Open a saved program, and check its format and version."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise BridgeError(f"{path} is not a regular file", fix="name the file that .save wrote")
@@ -106,16 +146,7 @@ def read_archive(path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
     with file:
         if not is_saved_program(path):
             raise BridgeError(f"{path} is not a saved program", fix="write one with bridge.export(...).save(path)")
-        try:
-            with zipfile.ZipFile(file) as archive:
-                file.max_bytes, names = None, archive.namelist()
-                if MANIFEST not in names:
-                    raise damaged(path, "it has no manifest")
-                manifest = _manifest(_member(archive, path, MANIFEST), path)
-                if sorted(names) not in ([MANIFEST, program, WEIGHTS] for program in (HYBRID, PORTABLE)):
-                    raise damaged(path, "it does not hold exactly a manifest, a program and its weights")
-                return manifest, {name: _member(archive, path, name) for name in names if name != MANIFEST}
-        except BridgeError:
-            raise
-        except (OSError, *_ZIP_ERRORS) as error:
-            raise damaged(path, f"it is truncated or altered ({error})") from None
+        with _unzipping(path):
+            members = zipfile.ZipFile(file)
+        file.max_bytes = None
+        yield Archive(path, members)

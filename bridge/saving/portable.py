@@ -16,7 +16,7 @@ _MIN_SECONDS, _BYTES_PER_SECOND = 60, 1 << 20
 
 
 def text_of(artifact: bytes, path: str) -> str:
-    """MLIR's bytecode reader may crash on malformed input, so it runs in a process of its own."""
+    """The text of a portable artifact. MLIR's reader may crash on malformed input, so it runs in a child process."""
     producer, current = _PRODUCER.match(artifact), stablehlo.get_current_version()
     if producer is None:
         raise damaged(path, f"{PORTABLE} is not portable StableHLO")

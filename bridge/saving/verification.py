@@ -7,7 +7,7 @@ from torch_mlir import ir
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.passes import run_passes
-from bridge.ir.walk import main_function, walk
+from bridge.ir.walk import walk
 from bridge.lowering import signature
 from bridge.ops.linearity import check_consumption
 
@@ -18,5 +18,5 @@ def verify_program(module: ir.Operation) -> None:
         if op.name == "stablehlo.custom_call":
             cause = "IR with a custom call cannot be run from a file, since nothing could verify the call's buffers"
             raise BridgeError(cause, fix="use the hybrid or optimized stage").at(source_line(op.location))
-    signature.verify(main_function(module))
+    signature.verify(module)
     run_passes(module, [check_consumption])

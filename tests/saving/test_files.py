@@ -91,7 +91,7 @@ def test_the_library_reads_what_is_streamed(dtype, monkeypatch):
     x = (torch.randn(3, 4, 17, dtype=torch.complex128 if dtype.is_complex else None) * 9).to(dtype)
     views = [x, x.mH, x[None, :, ::2], x[0, 0, 0], x[:0], x[0, 0].expand(2, 17), x.conj().imag if x.is_complex() else x]
     weights = {f"wé {k}": view for k, view in enumerate([torch.ones(3, dtype=torch.bool), *views])}
-    stored = safetensors.torch.load(b"".join(tensors.serialize(weights, [torch.complex128])))
+    stored = safetensors.torch.load(b"".join(tensors.serialize(weights)))
     want = {k: torch.view_as_real(w.resolve_conj()) if w.dtype is torch.complex128 else w for k, w in weights.items()}
     torch.testing.assert_close(stored, want, rtol=0, atol=0)
 

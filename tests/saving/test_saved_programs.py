@@ -157,7 +157,7 @@ NATIVE = b"""func.func @main(%x: tensor<f32>) -> tensor<f32> {
   %0 = stablehlo.custom_call @anything(%x) : (tensor<f32>) -> tensor<f32>
   return %0 : tensor<f32> }"""
 REFUSALS = [
-    (HYBRID, archive.MANIFEST, manifest_with(version=2), "format version 2"),
+    (HYBRID, archive.MANIFEST, manifest_with(version=archive.VERSION + 1), f"format version {archive.VERSION + 1}"),
     (HYBRID, archive.MANIFEST, manifest_with(dialects=["optics"]), "dialect optics, which is not installed"),
     (HYBRID, archive.MANIFEST, manifest_with(signature=[]), "signature is malformed"),
     (HYBRID, archive.MANIFEST, manifest_with(weights=["w"]), "signature does not match"),
