@@ -138,9 +138,12 @@ def user_line() -> SourceLine | None:
     return None
 
 
+_shown: dict[Any, Any] = {}  # With this, the default filter shows a warning once for each line.
+
+
 def warn(message: str, category: type[Warning] = BridgeWarning, where: SourceLine | None = None) -> None:
     """Issue a warning that points at `where`, or else at the line of the user's code that is running."""
-    warnings.warn_explicit(message, category, *(where or user_line() or (__file__, 0)))
+    warnings.warn_explicit(message, category, *(where or user_line() or (__file__, 0)), registry=_shown)
 
 
 def innermost_user_line(lines: Iterable[SourceLine]) -> SourceLine | None:

@@ -3,13 +3,14 @@
 from torch_mlir import ir
 
 from bridge import regions  # noqa: F401  Importing it fills the table of region ops.
-from bridge.adapters.torch import is_tracing, pytree
+from bridge.adapters.torch import is_in_forward_mode, is_tracing, is_transforming, pytree
 from bridge.autodiff.activity import Activity, analyze_activity, region_activities
 from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
 from bridge.autodiff.scopes import Scope
 from bridge.autodiff.tape import Reversal, reverse_branches
 from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
+from bridge.capture.modes.counters import exact_value
 from bridge.errors import bridge_error_like, hide_frames, user_line, warn
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
 from bridge.graph.regions import RegionCall, RegionOp, region_call, register_region_op, trip_count
@@ -68,13 +69,16 @@ __all__ = [
     "device_count",
     "element_type",
     "evaluate",
+    "exact_value",
     "example",
     "find_roles",
     "format_bytes",
     "hide_frames",
     "ir",
     "is_branch",
+    "is_in_forward_mode",
     "is_tracing",
+    "is_transforming",
     "main_function",
     "mlir_context",
     "opaque_kind",

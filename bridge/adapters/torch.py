@@ -163,6 +163,11 @@ def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def is_in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
 def is_transforming() -> bool:
     """Whether tensors may carry tangents or batch dimensions that their data does not show."""
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()

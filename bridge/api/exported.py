@@ -18,7 +18,7 @@ from bridge.api.gradients import Derivative
 from bridge.api.options import Options
 from bridge.api.printing import MODULE_STAGES, Printer
 from bridge.api.program import DynamicProgram, InferenceProgram, Program
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention
 from bridge.capture.dynamic_shapes.specialize import specialize
 from bridge.errors import BridgeError, CallbackWarning, warn

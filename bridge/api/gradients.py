@@ -11,7 +11,7 @@ import torch
 
 from bridge.adapters.torch import is_transforming
 from bridge.autodiff.programs import Backward, JointGraph
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template
 from bridge.errors import BridgeError, GradientWarning, warn
 from bridge.graph.nodes import example, outputs

@@ -13,7 +13,8 @@ from bridge.api import weights as weight_files
 from bridge.api.exported import Exported
 from bridge.api.options import Options
 from bridge.backends.placement import capturing_on_host
-from bridge.capture.adopt import Captured, adopt_exported
+from bridge.capture.adopt import adopt_exported
+from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template
 from bridge.capture.dynamic_shapes.specs import dynamic_shapes_of, takes_dynamic_numbers
 from bridge.capture.exporting import capture

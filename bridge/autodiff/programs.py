@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.autodiff.activity import Activity
+from bridge.autodiff.caveats import Caveats, find_caveats
 from bridge.autodiff.randomness import DETERMINISTIC
 from bridge.autodiff.scopes import Scope, live_nodes
-from bridge.autodiff.tape import Caveats, Tape
+from bridge.autodiff.tape import Tape
 from bridge.errors import BridgeError
 from bridge.graph.nodes import example, extract, outputs, placeholders
 from bridge.graph.passes.decompose import decompose
@@ -60,7 +62,7 @@ class JointGraph:
         self._observe = current_observer()  # Backward programs come later, but are for the same observer.
         self._scope = Scope()
         self._inputs = self._scope.inputs(example(placeholders(graph)))
-        self._tape = Tape(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted], {})
+        self._tape = Tape(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted])
         self._results = self._tape.forward()
         self._forward = set(self._scope.graph.nodes)
         self.is_active = [self._tape.activity(value).is_active for value in outputs(graph)]
@@ -69,7 +71,7 @@ class JointGraph:
         self._reversed: dict[tuple[bool, ...], Any] = {}
         self.complete = self._largest_differentiable_set()
         """The results that have a gradient."""
-        needed = self._reverse(self.complete)[3]
+        needed = self._reverse(self.complete)[2]
         # An input that the program overwrites is saved as a copy.
         self.saved_inputs = [k for k, node in enumerate(self._inputs) if node in needed and k not in written]
         inputs = [self._inputs[position] for position in self.saved_inputs]
@@ -88,16 +90,16 @@ class JointGraph:
                     self.refusals[position] = error
         return tuple(flag and position not in self.refusals for position, flag in enumerate(self.is_active))
 
-    def _reverse(self, given: tuple[bool, ...]) -> tuple[list[Any], list[Any], Caveats, list[fx.Node], list[fx.Node]]:
-        """Build the gradients for cotangents of these results. Returns cotangents, gradients, caveats and `_slice`."""
+    def _reverse(self, given: tuple[bool, ...]) -> tuple[list[Any], list[Any], list[fx.Node], list[fx.Node]]:
+        """Build the gradients for cotangents of these results. Returns cotangents, gradients and `_slice`."""
         if given not in self._reversed:
-            scope, self._tape.caveats = self._scope, {}
+            scope = self._scope
             cotangents = [
                 scope.inputs([example(y)])[0] if flag else None for y, flag in zip(self._results, given, strict=True)
             ]
             gradients = self._tape.backward(cotangents)
             self._forward.update(self._tape.saves.values())
-            self._reversed[given] = cotangents, gradients, self._tape.caveats, *self._slice(gradients)
+            self._reversed[given] = cotangents, gradients, *self._slice(gradients)
         return self._reversed[given]
 
     def _slice(self, gradients: Sequence[Any]) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -119,15 +121,12 @@ class JointGraph:
 
     def backward(self, given: tuple[bool, ...]) -> Backward | None:
         """The program for cotangents of these results alone; None if it needs something that was not saved."""
-        cotangents, gradients, caveats, frontier, nodes = self._reverse(given)
+        cotangents, gradients, frontier, nodes = self._reverse(given)
         if not set(frontier) <= set(self._saved):
             return None
         gives = [position for position, gradient in enumerate(gradients) if gradient is not None]
         graph = extract(nodes, [*frontier, *filter(None, cotangents)], list(filter(None, gradients)))
         self._observe("backward", graph)
-        return Backward(
-            graph,
-            [self._saved.index(node) for node in frontier],
-            gives,
-            caveats,
-        )
+        results = itertools.compress(outputs(self._tape.graph), given)
+        caveats = dict(find_caveats(self._tape.graph, self._tape.activities, results))
+        return Backward(graph, [self._saved.index(node) for node in frontier], gives, caveats)

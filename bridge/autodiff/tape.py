@@ -19,7 +19,7 @@ from bridge.autodiff.cotangents import Cotangent
 from bridge.autodiff.randomness import GET_STATE, SET_STATE, has_draws
 from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules
 from bridge.autodiff.scopes import Scope, traced
-from bridge.errors import BridgeError, SourceLine, summary
+from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import bound_inputs, example, outputs, placeholders, run_graph
 from bridge.graph.regions import RegionCall, region_call
 from bridge.lowering.sizes import known_number
@@ -27,7 +27,6 @@ from bridge.ops.definition import bind
 from bridge.ops.registry import declaration_of
 
 aten = torch.ops.aten
-Caveats = dict[str, SourceLine | None]
 
 
 def zero_cotangent(scope: Scope, saved: Any, activity: Activity) -> fx.Node:
@@ -54,7 +53,6 @@ class Reversal:
     """What `RegionOp.forward` kept."""
     random_state: fx.Node | None
     """The state before the call, if its regions may draw random numbers."""
-    caveats: Caveats
 
     def replay(self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any]) -> tuple[Tape, list[Any]]:
         """Build a region forward in `scope`, from inputs in their saved form. Returns its tape and its results."""
@@ -62,7 +60,7 @@ class Reversal:
             scope.call(gradient_of_opaque(activity.opaque).restore, value) if activity.opaque else value
             for value, activity in zip(inputs, self.activities, strict=True)
         ]
-        tape = Tape(scope, graph, restored, self.activities, self.caveats)
+        tape = Tape(scope, graph, restored, self.activities)
         tape.saves.update((restored[k], inputs[k]) for k, activity in enumerate(self.activities) if activity.opaque)
         return tape, tape.forward()
 
@@ -109,10 +107,8 @@ class Tape:
     Unless they say otherwise, methods take nodes of `graph` and return nodes of `scope`.
     """
 
-    def __init__(
-        self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], activities: Sequence[Activity], caveats: Caveats
-    ) -> None:
-        self.scope, self.graph, self.caveats = scope, graph, caveats
+    def __init__(self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any], activities: Sequence[Activity]) -> None:
+        self.scope, self.graph = scope, graph
         self.activities = analyze_activity(graph, activities)
         self.values = bound_inputs(graph, inputs)
         self.saves: dict[fx.Node, fx.Node] = {}
@@ -232,8 +228,6 @@ class Tape:
         if name := node.meta.get("autograd_function"):
             cause = f"torch.export drops the backward method of {name}, so its gradient would be wrong"
             raise BridgeError(cause, fix="write it as a torch.library.custom_op with register_autograd")
-        if message := node.meta.get("caveat"):
-            self.caveats.setdefault(message, node.meta.get("line"))
         if node.target is aten.select.int and isinstance(args[2], int):
             shape = _shape(args[0])
             pieces = self._cotangents.pop(node).selected_from(args[1] % len(shape), args[2] % shape[args[1]])
@@ -267,7 +261,7 @@ class Tape:
         if call.op.has_carries:
             cotangents = self.with_zeros(self.values[node], activities[:carried], cotangents)
         built = built._replace(carries=saved[:carried], captures=saved[carried:])
-        reversal = Reversal(self.scope, built, activities, cotangents, *self._kept[node], self.caveats)
+        reversal = Reversal(self.scope, built, activities, cotangents, *self._kept[node])
         for source, gradient in zip(call.inputs, call.op.reverse(reversal), strict=True):
             self.accumulate(source, gradient)
 
@@ -288,8 +282,6 @@ class Tape:
     def _by_rule(self, node: fx.Node, op: OpOverload) -> None:
         arguments, cotangents = bind(op, node.args, node.kwargs), self._flat_cotangents(node)
         given = self.read(arguments)
-        if (caveat := gradient_rules[op].caveat) and (message := caveat(**example(arguments))):
-            self.caveats.setdefault(message, node.meta.get("line"))
         opaque = {name: arguments[name] for name in declaration_of(op).operands}
         models = dict(given)
         for name, source in opaque.items():

@@ -15,7 +15,7 @@ from bridge.backends.interface import Backend
 from bridge.backends.interpreter import Interpreter
 from bridge.backends.modules import transformed
 from bridge.backends.reduction import Spec, reduce_for_table, spec_of
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
 from bridge.graph.nodes import example, outputs
 from bridge.graph.passes.decompose import decompose

@@ -16,7 +16,7 @@ from bridge.backends.modules import as_module
 from bridge.backends.placement import capturing_on_host
 from bridge.backends.prims import ToPrims
 from bridge.backends.reduction import reduce_for_table
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.convention import Template
 from bridge.capture.exporting import capture
 from bridge.errors import BridgeError, SourceLine

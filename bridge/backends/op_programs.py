@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template
 from bridge.graph.nodes import placeholders
 from bridge.graph.passes.functionalize import functionalize

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bridge.backends.executables import ModuleExecutable, TableExecutable, prepared
 from bridge.backends.interface import Backend
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
 from bridge.lowering.stages import Stages
 from bridge.runtime.executable import Executable

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch import fx
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from bridge.adapters.torch import FakeTensor, pytree, storage_key
+from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template, named_leaves
-from bridge.capture.dynamic_shapes.size_rules import SizeRules
 from bridge.capture.dynamic_shapes.specs import size_rules
 from bridge.errors import BridgeError
 from bridge.graph.layouts import required_layouts
@@ -28,26 +28,6 @@ from bridge.graph.passes.manager import GraphPass, observed, run_graph_passes
 from bridge.graph.passes.unused_captures import drop_unused_captures
 from bridge.graph.views import returned_views
 from bridge.ops.dialects import graph_rewrites
-
-
-@dataclasses.dataclass
-class Captured:
-    """A functional graph. Its inputs are the call's tensors, then `weights`. Its outputs are the results, then the new
-    values of the inputs at the positions `written`."""
-
-    graph: fx.Graph
-    convention: Convention
-    weights: dict[str, torch.Tensor]
-    written: list[int]
-    source: fx.GraphModule | None
-    sizes: SizeRules | None = None
-    """Which sizes the graph holds for, if some are dynamic."""
-    depends_on_strides: bool = False
-    """Whether it changes a tensor in place, reads one by strides or returns a view, which all depend on them."""
-    is_inference_only: bool = False
-    """Whether PyTorch could trace it only with gradients off."""
-    layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
-    """The order in memory of the dimensions of those inputs whose strides the results depend on."""
 
 
 def is_dense_cpu(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,8 @@ import torch
 from bridge.adapters.torch import keeping_custom_ops
 from bridge.adapters.torch_modes import annotate_vmap_markers
 from bridge.adapters.torch_state import global_hooks_as
-from bridge.capture.adopt import Captured, adopt
+from bridge.capture.adopt import adopt
+from bridge.capture.captured import Captured
 from bridge.capture.context import context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of

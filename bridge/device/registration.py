@@ -92,9 +92,9 @@ class DeviceModule(types.ModuleType):
 
 
 def _require_free(name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z_]*", name) or keyword.iskeyword(name):
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z_]*", name) or keyword.iskeyword(name):
         raise BridgeError(
-            f"{name!r} is not a name for a device", fix="use letters and underscores; torch takes no digits"
+            f"{name!r} is not a name for a device", fix="use small letters and underscores; torch takes no others"
         )
     if (taken := torch_device.taken_name()) is not None:
         cause = f"this process has the device {taken} already, and PyTorch has room for only one"
@@ -102,7 +102,7 @@ def _require_free(name: object) -> None:
     owners = (torch, torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence)
     is_taken = any(hasattr(owner, attribute) for owner in owners for attribute in (name, f"is_{name}"))
     with contextlib.suppress(RuntimeError):
-        is_taken = bool(torch.device(name.lower()))
+        is_taken = bool(torch.device(name))
     if is_taken:
         raise BridgeError(f"PyTorch already uses the name {name}", fix="choose another")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -18,6 +19,7 @@ compiler_lock = threading.RLock()
 
 _context = functools.cache(new_context)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_FRAMES_FOR_PASSES = 2000  # They recurse into regions.
 
 
 @contextlib.contextmanager
@@ -32,9 +34,25 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def deeper_recursion(frames: int) -> Iterator[None]:
+    """Allow the enclosed code so many more frames. Use it under the compiler's lock."""
+    sys.setrecursionlimit(sys.getrecursionlimit() + frames)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(sys.getrecursionlimit() - frames)
+
+
+@contextlib.contextmanager
 def mlir_context() -> Iterator[ir.Context]:
     """Hold the context. All IR is read and written inside this."""
-    with compiler_lock, _collecting_seldom(), _context() as context, ir.Location.unknown():
+    with (
+        compiler_lock,
+        deeper_recursion(_FRAMES_FOR_PASSES),
+        _collecting_seldom(),
+        _context() as context,
+        ir.Location.unknown(),
+    ):
         yield context
 
 

@@ -23,20 +23,26 @@ class Pass:
 
     name: str
     rewrite: Rewrite
+    keeps_values: bool = False
+    """Whether the program computes the same afterwards. If not, a gradient, which is built before, warns."""
 
 
 _registry: dict[str, Pass] = {}
 
 
-def register_pass(name: str, *, replace: bool = False) -> Callable[[Rewrite], Pass]:
-    """Decorator: make `rewrite(module)` a pass that `passes=` and `hlo-bridge opt` know by `name`."""
+def register_pass(name: str, *, replace: bool = False, keeps_values: bool = False) -> Callable[[Rewrite], Pass]:
+    """Decorator: make `rewrite(module)` a pass that `passes=` and `hlo-bridge opt` know by `name`.
+
+    Gradients are built before any pass runs, so one that changes a forward program gives a `GradientWarning`, unless
+    it `keeps_values`. Raises `BridgeError` if the name is not valid, or is taken and `replace` is not set.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name):
         raise BridgeError(f"{name!r} is not a pass name", fix='write @bridge.register_pass("my-pass")')
 
     def register(rewrite: Rewrite) -> Pass:
         if name in _registry and not replace:
             raise BridgeError(f"a pass named {name} exists already", fix="choose another name, or pass replace=True")
-        _registry[name] = Pass(name, rewrite)
+        _registry[name] = Pass(name, rewrite, keeps_values)
         return _registry[name]
 
     return register
@@ -64,6 +70,12 @@ def run_passes(module: ir.Operation, passes: Iterable[Pass | str], observe: Obse
             _raise_failure(name, failures[0])
         if observe:
             observe(name, module)
+
+
+def may_change_values(entry: Pass | str) -> bool:
+    """Whether it is a pass in Python that has not promised otherwise. MLIR's own never do."""
+    step = _registry.get(entry, entry) if isinstance(entry, str) else entry
+    return isinstance(step, Pass) and not step.keeps_values
 
 
 def _add_builtin(manager: PassManager, pipeline: str) -> None:

@@ -15,6 +15,7 @@ from torch_mlir.dialects import func, scf
 from bridge.kernels.values import Operand, Pointer, Value, Variable, as_value, constant, emit, pointer_type, value_type
 
 _CACHE_LINE = 64
+_MAX_STACK_BYTES = 8 << 10  # A user's thread may have a small stack.
 
 
 @dataclasses.dataclass
@@ -24,6 +25,8 @@ class _Unit:
     module: ir.Module
     functions: dict[object, tuple[str, ir.Type | None]] = dataclasses.field(default_factory=dict)
     entries: list[ir.Block] = dataclasses.field(default_factory=list)
+    owned: list[list[Value]] = dataclasses.field(default_factory=list)
+    """For each of those, the memory to free when it returns."""
 
 
 _units: list[_Unit] = []  # Guarded by the compiler's lock.
@@ -46,13 +49,16 @@ def define(name: str, inputs: Sequence[ir.Type], body: Callable[..., Any], *, pu
     if not public:
         created.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
     unit.entries.append(created.add_entry_block())
+    unit.owned.append([])
     try:
         with ir.InsertionPoint(unit.entries[-1]):
             result = body(*unit.entries[-1].arguments)
             results = [] if result is None else [result.ir]
+            for address in unit.owned[-1]:
+                call_c("free", None, address)
             func.ReturnOp(results)
     finally:
-        unit.entries.pop()
+        del unit.entries[-1], unit.owned[-1]
     created.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, [r.type for r in results]))
     return results[0].type if results else None
 
@@ -141,7 +147,13 @@ def _reserve(kind: ir.Type, count: int, **attributes: ir.Attribute) -> ir.Value:
 
 
 def allocate(count: int, dtype: torch.dtype) -> Pointer:
-    """Uninitialised elements on the stack."""
+    """Uninitialised elements, which last until the function returns. They are on the stack unless they are many."""
+    if count * dtype.itemsize > _MAX_STACK_BYTES:
+        size = -(-count * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        with ir.InsertionPoint.at_block_begin(_units[-1].entries[-1]):
+            address = call_c("aligned_alloc", torch.int64, constant(_CACHE_LINE), constant(size))
+            _units[-1].owned[-1].append(address)
+            return Pointer.at(address, dtype)
     alignment = ir.IntegerAttr.get(value_type(torch.int64), _CACHE_LINE)
     return Pointer(_reserve(value_type(dtype), count, alignment=alignment), dtype)
 

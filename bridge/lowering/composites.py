@@ -25,6 +25,8 @@ def _attribute(value: Any) -> ir.Attribute:
         return ir.ArrayAttr.get([_attribute(entry) for entry in value])
     if isinstance(value, torch.dtype):
         return ir.TypeAttr.get(element_type(value))
+    if type(value) is int and not -(2**63) <= value < 2**63:  # StableHLO has no wider integer.
+        return hlo.attribute(str(value))
     return ir.FloatAttr.get_f64(value) if isinstance(value, float) else hlo.attribute(value)
 
 

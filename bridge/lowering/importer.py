@@ -13,7 +13,7 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge.adapters.torch import OpOverload, is_custom, pytree
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import bound_inputs, example, placeholders, run_graph

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
 
-from bridge.capture.adopt import Captured
-from bridge.errors import BridgeError
+from bridge.capture.captured import Captured
+from bridge.errors import BridgeError, GradientWarning, warn
 from bridge.ir.context import diagnostic_error, source_line
-from bridge.ir.passes import Observer, Pass, run_passes
+from bridge.ir.passes import Observer, Pass, may_change_values, run_passes
 from bridge.ir.walk import walk
 from bridge.lowering import composites, rules  # noqa: F401  Importing them fills the table.
 from bridge.lowering.callbacks import call_back, callback_sites
@@ -23,6 +24,11 @@ from bridge.lowering.scf_to_stablehlo import scf_to_stablehlo
 from bridge.ops.dialects import dialects_of
 from bridge.ops.linearity import check_consumption
 from bridge.support.timing import stage
+
+_PASS_MISSES_GRADIENT = (
+    "the pass {} changes the program, but the gradient is that of the program before it. "
+    "If the results stay the same, register the pass with keeps_values=True"
+)
 
 
 @stage("rules")
@@ -47,9 +53,14 @@ class Pipeline:
     observing_graphs: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     """Gives the context for the FX passes on the way to `hybrid`."""
 
-    def optimized(self, hybrid: ir.Operation) -> ir.Operation:
+    def optimized(self, hybrid: ir.Operation, *, is_differentiated: bool = False) -> ir.Operation:
+        """The `optimized` stage. Warns if a user's pass changes a program whose gradient has been built already."""
         module = hybrid.clone(ip=False).operation
-        run_passes(module, self.user_passes, self.observe)
+        for step in self.user_passes:
+            before = _bytecode(module) if is_differentiated and may_change_values(step) else None
+            run_passes(module, [step], self.observe)
+            if before and before != _bytecode(module):
+                warn(_PASS_MISSES_GRADIENT.format(getattr(step, "name", step)), GradientWarning)
         own = [step for dialect in dialects_of(module) for step in dialect.optimize] if self.optimize else []
         run_passes(module, [*own, check_consumption, "cse"], self.observe)
         return module
@@ -67,6 +78,11 @@ class Pipeline:
         run_passes(module, [*last, "cse"], self.observe)
         _require_stablehlo(module)
         return module
+
+
+def _bytecode(module: ir.Operation) -> bytes:
+    module.write_bytecode(stream := io.BytesIO())
+    return stream.getvalue()
 
 
 def _refuse_callbacks(module: ir.Operation) -> None:

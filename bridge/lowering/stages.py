@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.walk import walk
@@ -35,7 +35,7 @@ class Stages:
 
     def _build(self, stage: str) -> ir.Operation:
         if stage == "optimized":
-            return self.pipeline.optimized(self.module("hybrid"))
+            return self.pipeline.optimized(self.module("hybrid"), is_differentiated=self.saves_from is not None)
         if stage != "hybrid":
             return self.pipeline.lowered(self.module("optimized"), native=stage == "runtime")
         with self.pipeline.observing_graphs():

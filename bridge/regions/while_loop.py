@@ -17,6 +17,7 @@ from bridge.ir.walk import terminator
 from bridge.lowering.control_flow import fill, ir_values, require_same_types, scalar
 from bridge.lowering.importer import Subgraph
 from bridge.lowering.scf_to_stablehlo import as_tensor, move_region
+from bridge.ops.effects import check
 from bridge.ops.opaque import wrap
 
 _CARRY_CHANGED = "the loop's carry starts as {} but the body returns {}"
@@ -70,6 +71,9 @@ def _while_to_stablehlo(op: ir.Operation) -> list[ir.Value]:
 def _for_to_stablehlo(op: ir.Operation) -> list[ir.Value]:
     start, stop, step, *carry = map(as_tensor, op.operands)
     types = [value.type for value in (start, *carry)]
+    if (known := hlo.constant_value(step)) is None or known <= 0:
+        check(step > 0, "the step of scf.for must be positive, but is {}", value=step, error=ValueError)
+        stop = hlo.select(step > 0, stop, start)
     converted = hlo.create_op("while", types, [start, *carry], regions=2)
     hlo.fill_region(converted.regions[0], types, lambda i, *_: [i < stop])
     body = op.regions[0].blocks[0]

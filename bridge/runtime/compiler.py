@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from torch_mlir import ir
 
 from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram
 from bridge.errors import BridgeError, summary
+from bridge.ir.dtypes import torch_dtype
 from bridge.ir.walk import walk
 from bridge.kernels import Library, library_for
 from bridge.lowering.callbacks import is_callback
@@ -52,6 +54,10 @@ def compile_module(module: ir.Operation) -> XlaProgram:
     for library in libraries_of(module):
         library.load()
     ops = walk(module)
+    for kind in {op.result.type for op in ops if op.name == "stablehlo.constant"}:  # XLA writes each out in full.
+        require_memory(
+            math.prod(kind.shape) * torch_dtype(kind.element_type).itemsize, f"a constant {kind}", "broadcast it"
+        )
     if any(map(is_callback, ops)):
         enable_callbacks()
     # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.

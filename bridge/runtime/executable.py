@@ -15,7 +15,8 @@ from torch_mlir import ir
 from bridge.adapters.jax import stablehlo_version
 from bridge.adapters.mlir import stablehlo
 from bridge.adapters.torch import is_plain, likeness
-from bridge.capture.adopt import Captured, require_dense_cpu
+from bridge.capture.adopt import require_dense_cpu
+from bridge.capture.captured import Captured
 from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, SourceLine
 from bridge.graph.aliasing import SharedMemoryError, overlapping

@@ -11,17 +11,29 @@ import psutil
 
 from bridge.errors import BridgeError
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+"""By the controller, which version 2 of cgroups leaves unnamed."""
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's cgroup, and of each one around it."""
+    limits, membership = [], root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        for controller in _LIMIT_FILES.keys() & controllers.split(","):
+            for folder in (own := Path(group.lstrip("/")), *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # It has no limit, or lies outside the container.
+                    limits.append(
+                        int((root / "sys/fs/cgroup" / controller / folder / _LIMIT_FILES[controller]).read_text())
+                    )
+    return limits
 
 
 @functools.cache
 def machine_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """How many bytes this process may use."""
+    return min([psutil.virtual_memory().total, *cgroup_limits()])
 
 
 def release_free_memory() -> None:

@@ -6,7 +6,7 @@ import abc
 import functools
 from collections.abc import Callable, Container, Sequence
 
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
 from bridge.lowering.stages import Stages
 from bridge.lowering.table import rules

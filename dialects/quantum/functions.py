@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 import torch
 
 import bridge
-from bridge import BridgeError, ext
+from bridge import BridgeError, GradientWarning, ext
 from dialects.quantum.ir import ops, validation
+from dialects.quantum.ir.definition import run_eagerly
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.records import Gate
 from dialects.quantum.ir.register import REUSE_FIX, Layout
@@ -45,6 +46,24 @@ def _unconsumed(q: Any, consumer: str | None = None) -> Register:
     return q
 
 
+def _call(op: Any, q: Register, *args: Any) -> Any:
+    """Call an op on `q`. `torch.func` and forward mode cannot see into a custom op, so they get its formula."""
+    if _is_eager(q) and ext.is_transforming():
+        return run_eagerly(op, ext.bind(op, (q, *args), {}))
+    return op(q, *args)
+
+
+def _readout(op: Any, q: Register, *args: Any) -> torch.Tensor:
+    return _call(op, _unconsumed(q), *args)
+
+
+def _drawn(op: Any, q: Register, shots: int, wires: Wires | None) -> torch.Tensor:
+    result = _readout(op, q, _integer(shots, "the number of shots"), _optional_wires(wires))
+    if _is_eager(q) and q.requires_grad and torch.is_grad_enabled():
+        ext.warn(validation.NO_GRADIENT_OF_DRAWS, GradientWarning)
+    return result
+
+
 def _consuming(name: str, q: Register, *args: Any) -> Any:
     """Call the op `name`, and mark `q` as consumed by it."""
     op = getattr(torch.ops.quantum, name).default
@@ -52,7 +71,7 @@ def _consuming(name: str, q: Register, *args: Any) -> Any:
     if name in ops.UNITARIES and _is_eager(q) and tape.record(name, ext.bind(op, (q, *args), {})):
         result = q.clone()  # Recording here, above autograd, keeps the angles' history.
     else:
-        result = op(q, *args)
+        result = _call(op, q, *args)
     _unconsumed(q, name)
     return result
 
@@ -80,7 +99,7 @@ def _optional_wires(wires: Wires | None) -> list[Any] | None:
 
 def _tensor(values: Any, role: str, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
-        return values
+        return ext.exact_value(values)
     if isinstance(values, (int, float, torch.SymInt, torch.SymFloat)):
         return torch.scalar_tensor(values, dtype=dtype)  # type: ignore[arg-type]
     if isinstance(values, (list, tuple)) and any(torch.is_tensor(leaf) for leaf in ext.pytree.tree_leaves(values)):
@@ -197,17 +216,17 @@ def expval(q: Register, obs: Observable, *, shots: int | None = None) -> torch.T
 
     With `shots`, it is an estimate from that many samples of each word. Any other `obs` raises a `BridgeError`.
     """
-    return ops.expval(_unconsumed(q), *_terms(obs), shots)
+    return _readout(ops.expval, q, *_terms(obs), shots)
 
 
 def expval_z(q: Register, wires: Wires | None = None, *, shots: int | None = None) -> torch.Tensor:
     """Return ⟨Z⟩ of each of `wires`, or of every wire. With `shots`, estimate them from that many samples."""
-    return ops.expval_z(_unconsumed(q), wire_list(range(Layout.of(q).qubits) if wires is None else wires), shots)
+    return _readout(ops.expval_z, q, wire_list(range(Layout.of(q).qubits) if wires is None else wires), shots)
 
 
 def var(q: Register, obs: Observable) -> torch.Tensor:
     """Return the variance of `obs`, an observable as for `expval`."""
-    return ops.var(_unconsumed(q), *_terms(obs))
+    return _readout(ops.var, q, *_terms(obs))
 
 
 def probs(q: Register, wires: Wires | None = None, *, shots: int | None = None) -> torch.Tensor:
@@ -215,12 +234,12 @@ def probs(q: Register, wires: Wires | None = None, *, shots: int | None = None) 
 
     With `shots`, they are the frequencies in that many samples.
     """
-    return ops.probs(_unconsumed(q), _optional_wires(wires), shots)
+    return _readout(ops.probs, q, _optional_wires(wires), shots)
 
 
 def state(q: Register) -> torch.Tensor:
     """Return the register's complex amplitudes. Wire 0 is the most significant bit of an index."""
-    return ops.state(_unconsumed(q))
+    return _readout(ops.state, q)
 
 
 def sample(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
@@ -228,12 +247,12 @@ def sample(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
 
     The register does not collapse. The result has no gradient.
     """
-    return ops.sample(_unconsumed(q), _integer(shots, "the number of shots"), _optional_wires(wires))
+    return _drawn(ops.sample, q, shots, wires)
 
 
 def counts(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
     """Return how often each outcome comes up in `shots` samples, in the order of `probs`. It has no gradient."""
-    return ops.counts(_unconsumed(q), _integer(shots, "the number of shots"), _optional_wires(wires))
+    return _drawn(ops.counts, q, shots, wires)
 
 
 def _modified(fn: Callable[..., Register], controls: Wires, is_adjoint: bool) -> Callable[..., Register]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from torch import fx
+
 from bridge import ext
 from bridge.ext import ir
 from dialects.quantum.formats import catalyst, qasm
@@ -23,6 +25,7 @@ from dialects.quantum.transforms import (
     peephole,
 )
 from dialects.quantum.transforms.elide_clones import elide_clones
+from dialects.quantum.transforms.outcome_sums import warn_of_sums
 
 
 @ext.register_pass("quantum-to-stablehlo")
@@ -37,13 +40,18 @@ def to_native(module: ir.Operation) -> None:
     lowering.lower(module, NativeSimulator)
 
 
+def _rewrite_graph(graph: fx.Graph) -> None:
+    modifiers.resolve(graph)
+    warn_of_sums(graph)
+
+
 ext.register_dialect(
     "quantum",
     optimize=[elide_clones, peephole.cancel_inverses, peephole.merge_rotations],
     lower=[to_stablehlo],
     lower_native=[to_native],
     gradient_methods={"parameter-shift": parameter_shift.apply_shift_rule},
-    rewrite_graph=modifiers.resolve,
+    rewrite_graph=_rewrite_graph,
     stages={"qasm": qasm.write, "catalyst": catalyst.write},
     check_runnable=lowering.require_memory,
 )

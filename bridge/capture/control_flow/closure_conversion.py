@@ -27,12 +27,17 @@ from bridge.adapters.torch import (
 )
 from bridge.capture.context import context
 from bridge.capture.guards.writes import refusing_assignments
+from bridge.capture.modes.counters import exact_value
 from bridge.capture.modes.recording import recording, stand_in
+from bridge.errors import BridgeError
 from bridge.graph.nodes import SYMBOLIC
 from bridge.graph.regions import RegionCall, RegionOp
+from bridge.ir.context import deeper_recursion
 
 Tensors = tuple[torch.Tensor, ...]
 Region = Callable[..., Any]
+MAX_DEPTH = 128
+_FRAMES_PER_REGION = 100  # PyTorch's tracer takes about 70.
 
 
 class _FreeValues(TorchFunctionMode):
@@ -51,7 +56,7 @@ class _FreeValues(TorchFunctionMode):
         for leaf in pytree.tree_leaves(values):
             if isinstance(leaf, torch.Tensor) and id(leaf) not in self.made:
                 forget_constant(leaf)
-                self.tensors[id(leaf)] = leaf
+                self.tensors |= {id(x): x for x in (leaf, exact_value(leaf))}
             elif isinstance(leaf, SYMBOLIC):
                 self.symbols |= leaf.node.expr.free_symbols
             elif isinstance(leaf, slice):
@@ -134,6 +139,14 @@ def _traced(region: Region, count: int) -> Region:
 
 def capture_region_op(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
     """Record a call of `op`. Each region takes the carries alone; what else it uses becomes a capture."""
+    if context.depth >= MAX_DEPTH:
+        cause = f"branches and loops nest more than {MAX_DEPTH} deep"
+        raise BridgeError(cause, fix="use bridge.switch for a long chain of conditions, and a loop for recursion")
+    with context.using(depth=context.depth + 1), deeper_recursion(_FRAMES_PER_REGION):
+        return _record(op, operands, regions, carries)
+
+
+def _record(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
     if (free := context.rehearsal) is not None:  # Inside a region that is being rehearsed, a rehearsal is enough.
         free.note_used(operands)
         return tuple(map(unknown_like, _rehearse(regions, carries, free)))

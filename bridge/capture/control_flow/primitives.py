@@ -11,6 +11,7 @@ import torch
 from bridge.adapters.torch import is_tracing, pytree
 from bridge.capture.context import is_capturing
 from bridge.capture.control_flow.closure_conversion import Region, Tensors, capture_region_op
+from bridge.capture.modes.counters import CounterArithmetic, as_counter
 from bridge.errors import BridgeError
 from bridge.graph.regions import RegionCall, RegionOp, region_ops
 from bridge.ir.dtypes import describe
@@ -156,8 +157,9 @@ def _run_loop(test: Region, body: Region, carry: Tensors) -> Tensors:
     if in_foreign_trace():
         return tuple(torch.while_loop(test, lambda *values: _copies(body(*_copies(values))), _copies(carry)))
     carry = _copies(carry)  # As in a region, a change in place reaches nothing but the carry.
-    while test(*carry):
-        carry = _copies(body(*carry))
+    with CounterArithmetic():
+        while test(*carry):
+            carry = _copies(body(*carry))
     return carry
 
 
@@ -167,9 +169,14 @@ _CARRY_CHANGED = "the loop's carry starts as {} but the body returns {}"
 def while_loop(test: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`while test(carry): carry = body(carry)`, decided at run time. `carry` is a pytree; numbers become tensors."""
     model = start, structure = _flatten(carry, "the carry")
+    counts = [type(leaf) is int and not in_foreign_trace() for leaf in pytree.tree_leaves(carry) if leaf is not None]
+
+    def given(values: Tensors) -> Any:
+        return _unflatten([as_counter(x) if is_int else x for x, is_int in zip(values, counts, strict=True)], structure)
+
     results = _run_loop(
-        lambda *values: _truth(test(_unflatten(values, structure)), "the loop's test"),
-        lambda *values: _like(body(_unflatten(values, structure)), model, _CARRY_CHANGED),
+        lambda *values: _truth(test(given(values)), "the loop's test"),
+        lambda *values: _like(body(given(values)), model, _CARRY_CHANGED),
         start,
     )
     return _unflatten(results, structure)
@@ -179,6 +186,8 @@ def for_loop(count: int | torch.Tensor, body: Callable[[torch.Tensor, Carry], Ca
     """`for i in range(count): carry = body(i, carry)`, as one loop in the IR.
 
     `i` is a 0-d int64 tensor, or a symbolic int inside `torch.cond`, `torch.while_loop` and `torch.compile`.
+    Arithmetic on it and on numbers has Python's precision. `carry` is a pytree; numbers become tensors. Raises
+    `BridgeError` if the body changes its structure, shapes or dtypes.
     """
     limit = as_integer(count, "the count")
     limit = limit.clone() if limit is count else limit  # As with `range`, the body cannot change it.
@@ -186,7 +195,7 @@ def for_loop(count: int | torch.Tensor, body: Callable[[torch.Tensor, Carry], Ca
 
     def trip(i: torch.Tensor, *values: torch.Tensor) -> Tensors:
         # Dynamo indexes with a symbolic int, but not with a 0-d tensor.
-        index: Any = i.item() if in_foreign_trace() else i
+        index: Any = i.item() if in_foreign_trace() else as_counter(i)
         return (i + 1, *_like(body(index, _unflatten(values, structure)), model, _CARRY_CHANGED))
 
     results = _run_loop(lambda i, *_: counting(i, limit), trip, (torch.zeros((), dtype=torch.int64), *start))

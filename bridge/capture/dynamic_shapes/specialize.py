@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.dynamic_shapes.size_rules import AssumptionError
 from bridge.capture.failures import quietly
 from bridge.errors import summary

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.capture.adopt import Captured
+from bridge.capture.captured import Captured
 from bridge.capture.guards.holders import Path, is_within
 from bridge.capture.guards.monitor import Monitor
 from bridge.capture.guards.snapshot import Snapshot

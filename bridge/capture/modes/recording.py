@@ -22,6 +22,7 @@ from bridge.adapters.torch import (
 from bridge.adapters.torch_autograd import running_function
 from bridge.adapters.torch_state import is_unchanged, read_only_values
 from bridge.capture.context import context
+from bridge.capture.modes.counters import CounterArithmetic
 from bridge.capture.modes.node_cache import NodeCache
 from bridge.capture.modes.overrides import Overrides
 from bridge.errors import BridgeError, user_line
@@ -221,6 +222,7 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
         _ScanningConstants(),
         Overrides(),
         _StandingIn({} if fakes is None else fakes),
+        CounterArithmetic(),
         _Locating(),
     ):
         yield

@@ -98,13 +98,15 @@ class _Reader:
 
     def _region(self, op: ir.Operation) -> None:
         blocks = list(ext.blocks(op))
-        if op.name == "scf.if":
-            self._edge(f"if {self.bits.get(op.operands[0], '…')}")
-            for block in blocks:
+        if ext.is_branch(op):
+            titles = [f"if {self.bits.get(op.operands[0], '…')}", "else"]
+            if op.name != "scf.if":  # A switch has its default first.
+                titles, blocks = [f"case {k}" for k in range(len(blocks))], [*blocks[1:], blocks[0]]
+            for title, block in zip(titles, blocks, strict=False):
                 before = len(self.circuit.symbols)
                 self.block(block)
-                if block != blocks[0] and len(self.circuit.symbols) > before:
-                    self.circuit.symbols.insert(before, Symbol({}, title="else"))
+                if block == blocks[0] or len(self.circuit.symbols) > before:
+                    self.circuit.symbols.insert(before, Symbol({}, title=title))
             self._alias(op.results, list(ext.operations(blocks[0])[-1].operands))
         else:
             carry = list(op.operands)[len(op.operands) - len(op.results) :]

@@ -77,11 +77,18 @@ def _is_in_runtime(call: Call) -> bool:
     return bool(GATES[call.name].catalyst) and not (len(call.angles) > 1 and (call.adjoint or call.controls))
 
 
+def _comes_after(op: ir.Operation, other: ir.Operation) -> bool:
+    while op.block != other.block:
+        op = op.parent.operation
+    return other.is_before_in_block(op)
+
+
 class _Register:
     """Catalyst's gates act on qubits that are taken out of a register and put back."""
 
     def __init__(self, ops: ForeignOps, value: ir.Value) -> None:
         self.ops, self.value, self.layout = ops, value, Layout.of_type(value.type)
+        self._borrowed: list[tuple[Wire, ir.Value]] = []
         self.hidden = ir.NoneType.get()  # For qubits and observables, whose types only their own ops spell.
 
     @staticmethod
@@ -156,6 +163,21 @@ class _Register:
             self.value = branch.result
         return _boxed(bit)
 
+    def borrow(self, wire: Wire) -> ir.Value:
+        """A qubit for a readout. `give_back` returns it to the register."""
+        self._borrowed.append((wire, self.extract(wire)))
+        return self._borrowed[-1][1]
+
+    def give_back(self, readout: ir.Operation) -> None:
+        """Insert the borrowed qubits, and let the ops after `readout` use that register."""
+        before, source = self.value, ext.producer(self.value)
+        if (source.block if source else before.owner) != readout.block:  # A region cannot replace what it only reads.
+            return
+        later = [use for use in before.uses if _comes_after(use.owner.operation, readout)]
+        self.insert([wire for wire, _ in self._borrowed], [qubit for _, qubit in self._borrowed])
+        for op, position in [(use.owner, use.operand_number) for use in later]:
+            op.operands[position] = self.value
+
     def _observable(self, head: str, operands: Sequence[ir.Value], tail: str = "") -> ir.Value:
         return self.ops.build([self.hidden], operands, lambda *x: f"{head} {_listed(x)}{tail} : !quantum.obs")[0]
 
@@ -169,7 +191,7 @@ class _Register:
         return _boxed(self.ops.build([kind], [observable], lambda x: f"quantum.{name} {x} : f64")[0])
 
     def moment(self, name: str, words: Sequence[str], coefficients: hlo.Tensor | None) -> hlo.Tensor:
-        qubits = [self.extract(wire) for wire in range(self.layout.qubits)]
+        qubits = [self.borrow(wire) for wire in range(self.layout.qubits)]
         terms = [self._pauli(list(zip(word, qubits, strict=True))) for word in words]
         if coefficients is None and len(terms) == 1:
             return self._moment(name, terms[0])
@@ -183,7 +205,7 @@ class _Register:
         return self._moment(name, total)
 
     def over_wires(self, name: str, wires: Sequence[Wire] | None, shape: Sequence[int]) -> hlo.Tensor:
-        qubits = [self.extract(wire) for wire in wires or ()]
+        qubits = [self.borrow(wire) for wire in wires or ()]
         if name == "expval_z":
             return hlo.stack([self._moment("expval", self._pauli([("Z", qubit)])) for qubit in qubits])
         basis = self._observable(f"quantum.compbasis {'qubits' if wires else 'qreg'}", qubits or [self.value])
@@ -204,6 +226,7 @@ def _rewritten(op: ir.Operation, name: str, ops: ForeignOps) -> list[ir.Value]:
             found = q.moment(name, arguments["words"], arguments["coefficients"])
         else:
             found = q.over_wires(name, arguments.get("wires"), kind.shape)
+        q.give_back(op)
         return [hlo.convert(found, ext.torch_dtype(kind.element_type)).value]
     if name == "measure":
         bit = q.measure(**arguments)
@@ -239,7 +262,7 @@ def _require_expressible(op: ir.Operation, alloc: ir.Operation, block: ir.Block)
     elif op.name.startswith("scf.") and not _holds_register(op.results):
         if any(_holds_register(inner.results) for inner in ext.walk(op)):
             raise _refusal("a branch or a loop that changes the register and drops it", "return the register too")
-    elif not op.name.startswith(("stablehlo.", "tensor.", "scf.", "func.return", "bridge.check")):
+    elif not op.name.startswith(("stablehlo.", "tensor.", "scf.", "arith.index_cast", "func.return", "bridge.check")):
         if name not in (*UNITARY_OPS, "measure", *_READOUTS):
             raise _refusal(op.name, "give it a rule with @bridge.register_lowering, or compute it outside")
     elif op.name == "stablehlo.custom_call":

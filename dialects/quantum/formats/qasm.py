@@ -106,7 +106,9 @@ class _Writer:
             return self._quantum(op, op.name.removeprefix("quantum."))
         if op.name in _CONTROL:
             return _CONTROL[op.name](self, op, *operands)
-        if not all(inner.name.startswith(("stablehlo.", "tensor.")) for inner in (op, *ext.walk(op))):
+        if not all(
+            inner.name.startswith(("stablehlo.", "tensor.", "arith.index_cast")) for inner in (op, *ext.walk(op))
+        ):
             what = "random numbers other than measurements" if op.name == "bridge.draw" else op.name
             raise NotExpressibleError(what, "compute that outside, and pass it in")
         if (result := expressions.constant(op)) is not None or (result := expressions.moved(op, operands)) is not None:
@@ -255,6 +257,12 @@ class _Writer:
         self.out.branch(condition[()], *texts)
         return results
 
+    def _switch(self, op: ir.Operation, index: np.ndarray) -> Sequence[Any]:
+        if not is_known(index):
+            raise NotExpressibleError("a switch on an index that is known only at run time", "use bridge.cond")
+        cases = list(op.attributes["cases"])
+        return self.block(_body(op, 1 + cases.index(index) if index in cases else 0))
+
     @staticmethod
     def _carried(values: list[Any]) -> list[Any]:
         if any(isinstance(value, _Readout) for value in values):
@@ -348,6 +356,7 @@ def _only_measured_here(value: ir.Value, loop: ir.Operation) -> bool:
 
 _CONTROL: dict[str, Callable[..., Sequence[Any]]] = {
     "scf.if": _Writer._if,
+    "scf.index_switch": _Writer._switch,
     "scf.for": _Writer._for,
     "scf.while": _Writer._while,
     "bridge.check": _Writer._check,

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dialects.quantum.formats.qasm_expressions import Expression, to_text
-from dialects.quantum.ir.calls import expand
+from dialects.quantum.ir.calls import aliases, expand
 from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.records import Call
+from dialects.quantum.ir.records import Call, conjugated, on
 
 _RESERVED = frozenset(
     re.findall(
@@ -53,6 +54,29 @@ def _branching(condition: Any, yes: list[str], no: list[str]) -> list[str]:
     if yes:
         return _block(f"if ({condition.text})", yes, no)
     return _block(f"if (!{condition.text})", no) if no else []
+
+
+def _survives_wrapping(call: Call) -> bool:
+    """Whether a reader may take the angles modulo 2π. That negates a rotation, which a control makes visible."""
+    gate = GATES[call.name]
+    is_in_range = all(not isinstance(angle, Expression) and 0 <= angle < 2 * math.pi for angle in call.angles)
+    return is_in_range or not (gate.controls or call.controls) or gate.factors == GATES["phase"].factors
+
+
+def _in_standard_gates(calls: Iterable[Call]) -> Iterator[Call]:
+    for call in expand(calls, lambda call: GATES[call.name].qasm):
+        if _survives_wrapping(call):
+            yield call
+            continue
+        call = aliases(call)[0]
+        *others, last = call.controls
+        (wire,), angle = call.wires, -call.angles[0] if call.adjoint else call.angles[0]
+        halves = [
+            Call("phase", (wire,), (angle,), call.controls),
+            Call("phase", (last,), (angle * -0.5,), tuple(others)),
+        ]
+        turn = {"rx": [on("h", wire)], "ry": [on("s", wire).inverse(), on("h", wire)], "rz": []}[call.name]
+        yield from _in_standard_gates(conjugated(turn, *halves))
 
 
 class QasmBuilder:
@@ -105,7 +129,7 @@ class QasmBuilder:
         return f"{self.register}[{to_text(wire)}]"
 
     def gates(self, calls: Sequence[Call]) -> None:
-        for call in expand(calls, lambda call: GATES[call.name].qasm):
+        for call in _in_standard_gates(calls):
             count, qubits = len(call.controls), ", ".join(map(self.qubit, (*call.controls, *call.wires)))
             modifiers = (f"ctrl({count}) @ " if count > 1 else "ctrl @ " * count) + "inv @ " * call.adjoint
             angles = f"({', '.join(map(to_text, call.angles))})" if call.angles else ""

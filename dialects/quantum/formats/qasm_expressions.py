@@ -108,7 +108,7 @@ def moved(op: ir.Operation, operands: Sequence[Any]) -> np.ndarray | None:
     match op.name.removeprefix("stablehlo."), operands:
         case ("reshape" | "tensor.from_elements", [x]):
             return x.reshape(op.result.type.shape)
-        case ("tensor.extract", [x]):
+        case ("tensor.extract" | "arith.index_cast", [x]):
             return x
         case ("transpose", [x]):
             return x.transpose(numbers("permutation"))
@@ -176,6 +176,8 @@ def computed(op: ir.Operation, operands: Sequence[np.ndarray]) -> np.ndarray:
         return cast(operands[0], given, kind)
     if name == "compare":
         direction = str(op.attributes["comparison_direction"])[-3:-1]
+        if op.operands[0] == op.operands[1] and direction in ("EQ", "NE"):  # A test for NaN, which QASM lacks.
+            return np.full(operands[0].shape, direction == "EQ")
         if given == BOOL and direction in ("EQ", "NE"):
             differ = mapped(functools.partial(_apply, "xor", BOOL), *operands)
             return differ if direction == "NE" else mapped(functools.partial(_apply, "not", BOOL), differ)

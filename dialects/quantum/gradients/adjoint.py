@@ -117,3 +117,5 @@ ext.register_gradient(
 ext.register_gradient(
     ops.load, lambda cotangents, results, amplitudes: {"amplitudes": quantum.read_cotangent.default(cotangents[0])}
 )
+for _op in (ops.sample, ops.counts):
+    ext.register_gradient(_op, lambda *_, **__: {}, caveat=lambda **_: validation.NO_GRADIENT_OF_DRAWS)

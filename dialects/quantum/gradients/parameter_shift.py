@@ -19,7 +19,7 @@ from dialects.quantum.ir import ops
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.records import ShiftRule
 
-aten, higher_order = torch.ops.aten, torch.ops.higher_order
+aten = torch.ops.aten
 _LINEAR_READOUTS = (ops.expval, ops.expval_z, ops.probs)
 
 
@@ -31,16 +31,17 @@ def _refuse(node: fx.Node, what: str) -> BridgeError:
 class _Unroller(ext.Rewriter):
     """Each trip's gates are shifted apart, so a loop over a register is written out."""
 
-    def __init__(self, roles: Any) -> None:
+    def __init__(self, activities: Any) -> None:
         super().__init__()
-        self.roles, self.has_unrolled = roles, False
+        self.activities, self.has_unrolled = activities, False
 
     def rewrite(self, node: fx.Node) -> Any:
-        if node.target is not higher_order.while_loop or not any(r.opaque and r.is_active for r in self.roles[node]):
+        call = ext.region_call(node)
+        if not call or not call.op.has_carries or not any(r.opaque and r.is_active for r in self.activities[node]):
             return super().rewrite(node)
-        arguments: Any = fx.map_arg(node.args, self.read)
-        (test, body), (carry, captured) = example(arguments[:2]), arguments[2:]
-        counting = ext.trip_count(test)
+        call = call.map(self.read)
+        body, carry, captured = call.graphs[-1], call.carries, call.captures
+        counting = ext.trip_count(call.graphs[0])
         count = None if counting is None else self.inline(counting, [*carry, *captured])[0]
         if count is None or count.target is not aten.scalar_tensor.default or not isinstance(count.args[0], int):
             raise _refuse(node, "a loop whose number of trips is not fixed")
@@ -65,9 +66,9 @@ def _first_order(result: Any, shifted: Any, weights: Any, owners: Any, angles: S
 
 
 class _Shifter(ext.Scope):
-    def __init__(self, graph: fx.Graph, roles: Any) -> None:
+    def __init__(self, graph: fx.Graph, activities: Any) -> None:
         super().__init__()
-        self.roles, self.values = roles, dict[fx.Node, Any]()
+        self.activities, self.values = activities, dict[fx.Node, Any]()
         for node in graph.nodes:
             if node.op != "output":
                 self.origin = node.meta
@@ -75,19 +76,29 @@ class _Shifter(ext.Scope):
         self.finish(fx.map_arg(ext.outputs(graph), self.values.__getitem__))
 
     def _is_active(self, node: fx.Node) -> bool:
-        return any(role.is_active for role in self.roles[node])
+        return any(activity.is_active for activity in self.activities[node])
 
     def _rewrite(self, node: fx.Node) -> Any:
         if not any(
-            role.opaque and role.is_active for source in (node, *node.all_input_nodes) for role in self.roles[source]
+            activity.opaque and activity.is_active
+            for source in (node, *node.all_input_nodes)
+            for activity in self.activities[source]
         ):
-            return self.copy(node, self.values.__getitem__)
+            return self._without_register(node)
         result = self.copy(node, self.values.__getitem__, no_grad=True)
-        if not any(role.is_active and not role.opaque for role in self.roles[node]):
+        if not any(activity.is_active and not activity.opaque for activity in self.activities[node]):
             return result
         if node.target not in _LINEAR_READOUTS or any(map(self._is_active, node.all_input_nodes[1:])):
             raise _refuse(node, "anything but expval, expval_z and probs in the angles of their gates")
         return self._with_gradient(node, result)
+
+    def _without_register(self, node: fx.Node) -> fx.Node:
+        """Copy a node that no active register enters or leaves. Its regions may hold whole circuits."""
+        if call := ext.region_call(node):
+            inputs = ext.region_activities(call, self.activities)[0]
+            for holder, graph in zip(call.regions, call.graphs, strict=True):
+                self.values[holder].meta["attribute"] = _shifted_graph(graph, inputs)
+        return self.copy(node, self.values.__getitem__)
 
     def _circuit(self, readout: fx.Node) -> list[fx.Node]:
         """The ops from the register's start to the readout."""
@@ -146,9 +157,14 @@ def _shifted(angle: Any, offsets: Any, position: int) -> Any:
 
 
 def apply_shift_rule(graph: fx.Graph, wanted: Sequence[bool]) -> fx.Graph:
+    """The graph whose classical gradient in the `wanted` inputs is the parameter-shift gradient of `graph`."""
+    return _shifted_graph(graph, [ext.Activity(flag) for flag in wanted])
+
+
+def _shifted_graph(graph: fx.Graph, inputs: Sequence[ext.Activity]) -> fx.Graph:
     while True:
-        unroller = _Unroller(roles := ext.analyze_activity(graph, [ext.Activity(flag) for flag in wanted]))
+        unroller = _Unroller(activities := ext.analyze_activity(graph, inputs))
         unrolled = unroller.finish(unroller.run(graph))
         if not unroller.has_unrolled:
-            return _Shifter(graph, roles).graph
+            return _Shifter(graph, activities).graph
         graph = unrolled

@@ -17,12 +17,22 @@ Kernel = Callable[..., Any]
 EAGER_KERNELS: dict[Any, Kernel] = {}
 """Filled by `reference`. An op that has none occurs only inside compiled programs."""
 
+_FAKE_KERNELS: dict[Any, Kernel] = {}
 _OPAQUE_NAMES = {"q": REGISTER, "pair": PAIR, "other": PAIR}
 
 
 def is_random(name: str, shots: int | None = None, postselect: int | None = None, **_: Any) -> bool:
     """Whether the op `name` draws random numbers when it is given these arguments."""
     return shots is not None or (name == "measure" and postselect is None)
+
+
+def run_eagerly(op: Any, arguments: dict[str, Any]) -> Any:
+    """Check an op's arguments, and compute it in plain PyTorch."""
+    if op not in EAGER_KERNELS:
+        raise BridgeError(f"{op.name().replace('::', '.')} runs only inside a compiled program")
+    with torch.device("meta"):
+        _FAKE_KERNELS[op](**arguments)
+    return EAGER_KERNELS[op](**arguments)
 
 
 def define(schema: str, fake: Kernel, *, returns: ext.OpaqueType | None = None, consumes: bool = True) -> Any:
@@ -38,13 +48,12 @@ def define(schema: str, fake: Kernel, *, returns: ext.OpaqueType | None = None, 
     op = getattr(torch.ops.quantum, name).default
 
     def eager_kernel(*args: Any, **kwargs: Any) -> Any:
-        if op not in EAGER_KERNELS:
-            raise BridgeError(f"quantum.{name} runs only inside a compiled program")
-        arguments = ext.bind(op, args, kwargs)
-        with torch.device("meta"):
-            fake(**arguments)
-        return EAGER_KERNELS[op](**arguments)
+        if op is not torch.ops.quantum.alloc.default and ext.is_in_forward_mode():
+            cause = f"PyTorch has no forward mode for a custom op such as quantum.{name}, and would give 0"
+            raise BridgeError(cause, fix="call the dialect's functions, with bridge.cond in place of torch.cond")
+        return run_eagerly(op, ext.bind(op, args, kwargs))
 
+    _FAKE_KERNELS[op] = fake
     LIBRARY.impl(name, eager_kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *args, **kwargs: fake(**ext.bind(op, args, kwargs)), lib=LIBRARY)
     ext.declare_op(

@@ -12,6 +12,11 @@ from dialects.quantum.ir.register import MAX_SIMULATED, Layout
 
 MAX_UNITARY_WIRES = 12
 IMPOSSIBLE = "postselection on an impossible outcome"
+NO_GRADIENT_OF_DRAWS = (
+    "counts and samples have no gradient, so in a loss they count as constants. "
+    "Use probs or expval there, and draw under torch.no_grad() elsewhere"
+)
+NOT_A_STATE = "there is no outcome to draw, since the state holds NaN; an angle may not be finite"
 NOT_UNITARY = "the matrix is not unitary"
 NOT_NORMALISED = "the amplitudes are not normalised"
 NOT_ZERO = "prepare needs its wires in the zero state"

@@ -135,7 +135,7 @@ def draw_outcomes(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
     """Shape (*batch, shots): each outcome as a number."""
     totals = probs(q, wires).double().cumsum(-1)
     draws = torch.rand(*totals.shape[:-1], shots, dtype=torch.float64) * totals[..., -1:]
-    return torch.searchsorted(totals, draws, right=True)
+    return torch.searchsorted(totals, draws, right=True).clamp(max=totals.shape[-1] - 1)
 
 
 def sample(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
@@ -148,16 +148,21 @@ def counts(q: Tensor, shots: int, wires: Wires | None) -> Tensor:
     return torch.zeros_like(probs(q, wires), dtype=torch.int64).scatter_add(-1, outcomes, torch.ones_like(outcomes))
 
 
+def _unless_nan(estimate: Tensor, q: Tensor) -> Tensor:
+    """An estimate of shape (*batch, size), or NaN where the state has any."""
+    return estimate + 0 * q.sum((-2, -1))[..., None]
+
+
 def estimated_expval(q: Tensor, coefficients: Tensor | None, words: Sequence[str], shots: int) -> Tensor:
     """From the mean of `shots` results of ±1 for each word."""
     exact = paulis(q, words)
     ones = torch.rand(*exact.shape, shots, dtype=torch.float64) < (1 + exact[..., None]) / 2
-    return weighted((2 * ones.sum(-1).to(exact.dtype) - shots) / shots, coefficients)
+    return weighted(_unless_nan((2 * ones.sum(-1).to(exact.dtype) - shots) / shots, q), coefficients)
 
 
 def estimated_expval_z(q: Tensor, wires: Wires, shots: int) -> Tensor:
-    return (1 - 2 * sample(q, shots, wires).to(q.dtype)).mean(-2)
+    return _unless_nan((1 - 2 * sample(q, shots, wires).to(q.dtype)).mean(-2), q)
 
 
 def estimated_probs(q: Tensor, wires: Wires | None, shots: int) -> Tensor:
-    return counts(q, shots, wires).to(q.dtype) / shots
+    return _unless_nan(counts(q, shots, wires).to(q.dtype) / shots, q)

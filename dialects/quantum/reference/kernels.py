@@ -61,9 +61,14 @@ def _prepare(q: Tensor, amplitudes: Tensor, wires: Sequence[int]) -> Tensor:
     return eager.prepare(q, amplitudes, wires)
 
 
+def _require_state(q: Tensor) -> None:
+    _require(~q.isnan(), validation.NOT_A_STATE, "check the angles")
+
+
 def _measure(q: Tensor, wire: int, reset: bool, postselect: int | None) -> tuple[Tensor, Tensor]:
     tape.refuse("measure")
     if postselect is None:
+        _require_state(q)
         bit = eager.draw_outcomes(q, 1, [wire])[..., 0].bool()
     else:
         chance = eager.probs(q, [wire])[..., postselect]
@@ -83,6 +88,8 @@ def _implement_readout(name: str, exact: Kernel | None, sampled: Kernel | None =
 
     def kernel(**arguments: Any) -> Tensor:
         tape.refuse(name)
+        if not exact:  # An integer cannot be NaN.
+            _require_state(arguments["q"])
         return sampled(**arguments) if sampled and arguments["shots"] else formula(**arguments)
 
     _implement(getattr(ops, name), kernel, formula if exact else None)

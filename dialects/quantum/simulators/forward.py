@@ -80,6 +80,15 @@ def collapse_step(wire: Wire, bit: Tensor, chance: Tensor, reset: bool) -> Step:
     return Step(wire, (), None, matrix, is_diagonal=not reset)
 
 
+def _require_state(total: Tensor) -> None:
+    """An outcome is an integer, which cannot be NaN as the `total` of the chances can."""
+    ext.check(total >= 0, validation.NOT_A_STATE, error=ValueError)
+
+
+def _unless_nan(estimate: Tensor, exact: Tensor) -> Tensor:
+    return hlo.select(hlo.compare("EQ", exact, exact), estimate, float("nan"))
+
+
 @rule("measure")
 def _measure(
     ctx: LoweringContext, q: PendingRegister, wire: Wire, reset: bool, postselect: int | None
@@ -88,7 +97,8 @@ def _measure(
     chances = q.flushed().probabilities([wire])
     zero, one = hlo.pick(chances, 1, 0), hlo.pick(chances, 1, 1)
     if postselect is None:
-        bit = ext.random_uniform(zero.shape) * (zero + one) >= zero
+        _require_state(total := zero + one)
+        bit = ext.random_uniform(zero.shape) * total >= zero
     else:
         bit = hlo.full(zero.shape, postselect, torch.bool)
         possible = (one if postselect else zero) > validation.min_probability(q.layout)
@@ -108,7 +118,7 @@ def _expval(
     terms = q.flushed().paulis([Pauli.of(word) for word in words])
     if shots is not None:
         is_plus = ext.random_uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
-        terms = (2 * hlo.reduce("add", hlo.convert(is_plus, torch.float64), [2]) - shots) / shots
+        terms = _unless_nan((2 * hlo.reduce("add", hlo.convert(is_plus, torch.float64), [2]) - shots) / shots, terms)
     return hlo.reduce("add", terms if coefficients is None else terms * weights_of(q, coefficients, len(words)), [1])
 
 
@@ -120,7 +130,8 @@ def z_terms(wires: Sequence[Wire]) -> list[Pauli]:
 def _expval_z(ctx: LoweringContext, q: PendingRegister, wires: Sequence[Wire], shots: int | None) -> Tensor:
     if shots is None:
         return q.flushed().paulis(z_terms(q.checked(wires)))
-    return 1 - 2 * hlo.reduce("add", hlo.convert(_sample(ctx, q, shots, wires), torch.float64), [1]) / shots
+    bits, total = _bits(q, shots, wires)
+    return _unless_nan(1 - 2 * hlo.reduce("add", hlo.convert(bits, torch.float64), [1]) / shots, total)
 
 
 @rule("var")
@@ -137,7 +148,8 @@ def wires_or_all(q: PendingRegister, wires: Sequence[Wire] | None) -> list[Wire]
 def _probs(ctx: LoweringContext, q: PendingRegister, wires: Sequence[Wire] | None, shots: int | None) -> Tensor:
     if shots is None:
         return q.flushed().probabilities(wires_or_all(q, wires))
-    return hlo.convert(_counts(ctx, q, shots, wires), torch.float64) / shots
+    counts, total = _tallies(q, shots, wires)
+    return _unless_nan(hlo.convert(counts, torch.float64) / shots, total)
 
 
 @rule("state")
@@ -145,28 +157,34 @@ def _state(ctx: LoweringContext, q: PendingRegister) -> Tensor:
     return q.flushed().read()
 
 
-def _outcomes(q: PendingRegister, shots: int, wires: list[Wire]) -> Tensor:
-    """Shape (copies, shots). Each draw walks down a tree of sums, one wire at a time."""
+def _outcomes(q: PendingRegister, shots: int, wires: list[Wire]) -> tuple[Tensor, Tensor]:
+    """The outcomes, of shape (copies, shots), and the total chance. Each draw walks down a tree of sums."""
     copies, levels = q.layout.copies, [q.flushed().probabilities(wires)]
     while len(levels) < len(wires):
         levels.append(hlo.reduce("add", hlo.reshape(levels[-1], (copies, levels[-1].shape[1] // 2, 2)), [2]))
-    rest = ext.random_uniform((copies, shots)) * hlo.unsqueeze(hlo.reduce("add", levels[-1], [1]), 1)
+    total = hlo.unsqueeze(hlo.reduce("add", levels[-1], [1]), 1)
+    rest = ext.random_uniform((copies, shots)) * total
     copy, outcome = hlo.iota((copies, shots), 0), hlo.full((copies, shots), 0, torch.int64)
     for level in reversed(levels):
         zero, one = hlo.gather(level, [copy, 2 * outcome]), hlo.gather(level, [copy, 2 * outcome + 1])
         is_one = (rest >= zero) & (one > 0)
         rest, outcome = hlo.select(is_one, rest - zero, rest), 2 * outcome + hlo.convert(is_one, torch.int64)
-    return outcome
+    return outcome, total
 
 
-@rule("sample")
-def _sample(ctx: LoweringContext, q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> Tensor:
-    chosen = wires_or_all(q, wires)
-    return (hlo.unsqueeze(_outcomes(q, shots, chosen), 2) >> (len(chosen) - 1 - hlo.iota([len(chosen)]))) & 1
+def _bits(q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> tuple[Tensor, Tensor]:
+    outcomes, total = _outcomes(q, shots, chosen := wires_or_all(q, wires))
+    return (hlo.unsqueeze(outcomes, 2) >> (len(chosen) - 1 - hlo.iota([len(chosen)]))) & 1, total
 
 
-@rule("counts")
-def _counts(ctx: LoweringContext, q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> Tensor:
-    chosen = wires_or_all(q, wires)
-    outcomes, zeros = _outcomes(q, shots, chosen), hlo.full((q.layout.copies, 2 ** len(chosen)), 0, torch.int64)
-    return hlo.scatter(zeros, [hlo.iota(outcomes.shape, 0), outcomes], hlo.constant(1), lambda a, b: a + b)
+def _tallies(q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> tuple[Tensor, Tensor]:
+    outcomes, total = _outcomes(q, shots, chosen := wires_or_all(q, wires))
+    zeros = hlo.full((q.layout.copies, 2 ** len(chosen)), 0, torch.int64)
+    return hlo.scatter(zeros, [hlo.iota(outcomes.shape, 0), outcomes], hlo.constant(1), lambda a, b: a + b), total
+
+
+@rule("sample", "counts")
+def _drawn(ctx: LoweringContext, q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> Tensor:
+    result, total = (_bits if ctx.name == "sample" else _tallies)(q, shots, wires)
+    _require_state(total)
+    return result

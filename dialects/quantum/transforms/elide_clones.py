@@ -32,5 +32,5 @@ def elide_clones(module: ir.Operation) -> None:
             home = source.owner if owner is None else owner.block
             path = _path(op, home)
             others = (_path(user, home) for user in ext.users(source) if user != op)
-            if all(outer.name == "scf.if" for outer in path[:-1]) and not any(_may_follow(p, path) for p in others):
+            if all(map(ext.is_branch, path[:-1])) and not any(_may_follow(p, path) for p in others):
                 ext.replace(op, [source])

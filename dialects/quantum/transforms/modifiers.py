@@ -14,26 +14,25 @@ from bridge.ext import example, outputs, placeholders
 from dialects.quantum.ir import ops
 from dialects.quantum.reference import tape
 
-aten, higher_order = torch.ops.aten, torch.ops.higher_order
+aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 
 
 def _region_of(node: fx.Node) -> Any:
-    source = node.args[0] if node.target is operator.getitem else None
-    return source if getattr(source, "target", None) in (higher_order.cond, higher_order.while_loop) else None
+    return node.args[0] if node.target is operator.getitem and ext.region_call(node.args[0]) else None
 
 
 def _slot(link: fx.Node) -> tuple[fx.Node, int, int | None]:
     """Where a link of a chain takes its register: in which node, at which argument, and at which place in that."""
     region, result = _region_of(link), cast(int, link.args[-1])
-    if region is None:
+    if (call := ext.region_call(region)) is None:
         return link, 0, None
-    if region.target is higher_order.while_loop:
-        return region, 2, result
-    starts = {placeholders(graph).index(_chain(outputs(graph)[result])[0]) for graph in example(region.args[1:3])}
+    if call.op.has_carries:
+        return region, len(region.args) - 2, result
+    starts = {placeholders(graph).index(_chain(outputs(graph)[result])[0]) for graph in call.graphs}
     if len(starts) > 1:
         raise tape.not_unitary("a choice between registers").at(region.meta["line"])
-    return region, 3, starts.pop()
+    return region, len(region.args) - 1, starts.pop()
 
 
 def _source(link: fx.Node) -> Any:
@@ -81,27 +80,27 @@ def _modify(chain: list[fx.Node], user: fx.Node, controls: Sequence[Any], adjoin
 
 
 def _modify_region(region: Any, link: Any, controls: Sequence[Any], adjoint: bool) -> None:
-    is_loop = region.target is higher_order.while_loop
-    graphs = example(region.args[:2] if is_loop else region.args[1:3])
+    call: Any = ext.region_call(region)
+    is_loop, graphs = call.op.has_carries, call.graphs
     if adjoint:
-        _require_reversible(region, link, graphs)
+        _require_reversible(region, link, call)
     late = [wire for wire in controls if isinstance(wire, fx.Node)]
-    region.update_arg(3, (*region.args[3], *late))
-    for graph in graphs:
+    region.args = call._replace(captures=(*call.captures, *late)).args
+    for position, graph in enumerate(graphs):
         builder = ext.GraphBuilder({"line": region.meta["line"]})
         builder.graph = graph
         with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
             inner = dict(zip(late, builder.inputs(example(late)), strict=True))
-            if is_loop and adjoint and graph is graphs[1]:
+            if is_loop and adjoint and position >= call.op.tests:
                 _count_down(builder, graphs[0])
-        if not is_loop or graph is graphs[1]:
+        if position >= call.op.tests:
             chain = _chain(outputs(graph)[link.args[1]])
             _modify(chain, graph.output_node(), [inner.get(wire, wire) for wire in controls], adjoint)
 
 
-def _require_reversible(region: Any, link: fx.Node, graphs: Sequence[fx.Graph]) -> None:
-    if region.target is higher_order.while_loop:
-        is_fine = ext.trip_count(graphs[0]) is not None and len(region.args[2]) == 2
+def _require_reversible(region: Any, link: fx.Node, call: ext.RegionCall) -> None:
+    if call.op.has_carries:
+        is_fine = ext.trip_count(call.graphs[0]) is not None and len(call.carries) == 2
     else:
         is_fine = not any(other.users for other in region.users if other is not link)
     if not is_fine:
@@ -121,6 +120,7 @@ def _count_down(builder: Any, test: fx.Graph) -> None:
 
 
 def resolve(graph: fx.Graph) -> None:
+    """Apply and remove the markers of `adjoint` and `ctrl`, in place."""
     for node in list(graph.nodes):
         if isinstance(example(node), fx.Graph):
             resolve(example(node))

@@ -1,0 +1,32 @@
+"""What a capture gives."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import fx
+
+from bridge.capture.convention import Convention
+from bridge.capture.dynamic_shapes.size_rules import SizeRules
+
+
+@dataclasses.dataclass
+class Captured:
+    """A functional graph. Its inputs are the call's tensors, then `weights`. Its outputs are the results, then the new
+    values of the inputs at the positions `written`."""
+
+    graph: fx.Graph
+    convention: Convention
+    weights: dict[str, torch.Tensor]
+    written: list[int]
+    source: fx.GraphModule | None
+    sizes: SizeRules | None = None
+    """Which sizes the graph holds for, if some are dynamic."""
+    depends_on_strides: bool = False
+    """Whether it changes a tensor in place, reads one by strides or returns a view, which all depend on them."""
+    is_inference_only: bool = False
+    """Whether PyTorch could trace it only with gradients off."""
+    layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
+    """The order in memory of the dimensions of those inputs whose strides the results depend on."""
