@@ -312,6 +312,27 @@ _RECORDS = (
         is_symmetric=True,
         catalyst="IsingZZ",
     ),
+    Gate(
+        "iswap",
+        "Swap with a factor i where the wires differ",
+        (fixed(np.diag([1, 1j, 1j, 1])[[0, 2, 1, 3]]),),
+        lambda a, b: [on("z", a), on("z", b), on("iswap", a, b)],
+        Conserved.WEIGHT,
+        decompositions=[lambda a, b: [on("s", a), on("s", b), on("cz", a, b), on("swap", a, b)]],
+        is_symmetric=True,
+        catalyst="ISWAP",
+        stim="ISWAP",
+    ),
+    _rotation(
+        "single_excitation",
+        "Givens rotation that takes |01⟩ to cos(angle / 2) |01⟩ + sin(angle / 2) |10⟩",
+        generated_by((np.kron(PAULIS["Y"], PAULIS["X"]) - np.kron(PAULIS["X"], PAULIS["Y"])) / 4),
+        conserves=Conserved.WEIGHT,
+        shift_rule=FOUR_TERMS,
+        decompositions=[lambda angle, a, b: conjugated([on("cnot", a, b)], on("cry", b, a, by=angle))],
+        catalyst="SingleExcitation",
+        label="G",
+    ),
 )
 GATES = {gate.name: gate for gate in _RECORDS}
 UNITARY_OPS = (*GATES, "pauli_rot", "unitary")
