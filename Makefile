@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, each child process of the tests would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest round-trips lint format demo install-check
+.PHONY: test pytest round-trips fuzz lint format demo install-check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,11 @@ pytest: .venv/installed
 # The tests, with every program that they make saved and read back.
 round-trips: .venv/installed
 	$(PYTEST) --round-trips
+
+# The property tests, on many more seeds.
+FUZZ_SEEDS ?= 300
+fuzz: .venv/installed
+	FUZZ_SEEDS=$(FUZZ_SEEDS) $(PYTEST) $$(git ls-files 'tests/*_properties.py')
 
 lint: .venv/installed
 	$(BIN)/ruff check --output-format concise .

@@ -8,6 +8,7 @@ from bridge.autodiff.activity import Activity, analyze_activity, region_activiti
 from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
 from bridge.autodiff.scopes import Scope
 from bridge.autodiff.tape import Reversal, reverse_branches
+from bridge.capture.context import is_capturing
 from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
 from bridge.capture.modes.counters import exact_value
@@ -76,6 +77,7 @@ __all__ = [
     "hide_frames",
     "ir",
     "is_branch",
+    "is_capturing",
     "is_in_forward_mode",
     "is_tracing",
     "is_transforming",

@@ -66,3 +66,8 @@ def run_python(*arguments, cwd=ROOT, stdin=None, fresh=False, timeout=600, **env
     if fresh or has_option or any(name.startswith(_READ_AT_START) for name in environment):
         return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=timeout, **settings)
     return forked.run(arguments, timeout=timeout, **settings)
+
+
+def seeds(quick):
+    """The seeds of a property test: `quick` of them, or as many as FUZZ_SEEDS says, as in `make fuzz`."""
+    return range(int(os.environ.get("FUZZ_SEEDS", quick)))

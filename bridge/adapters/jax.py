@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src.core import ShapedArray
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, utils, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
+from bridge.errors import BridgeError
+
+_FATAL = 3
 XlaError = jax.errors.JaxRuntimeError
 Setting = tuple[str, str | bool]
 SAVE_MEMORY: Setting = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
@@ -25,6 +30,37 @@ def _cpu_client() -> Any:
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
 
 
+inherited_clients: list[Any] = []
+"""In a forked child, the clients of the processes before it. Their threads are gone, and freeing one would crash."""
+
+
+def _after_fork() -> None:
+    if _cpu_client.cache_info().currsize:
+        inherited_clients.append(_cpu_client())
+        _cpu_client.cache_clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def require_own_threads() -> None:
+    """Raise `BridgeError` in a child that was forked after XLA had started. XLA's compiler would wait for ever."""
+    if inherited_clients:
+        cause = "XLA cannot compile, or use a mesh, in a process that was forked after it had started"
+        raise BridgeError(cause, fix='call the program once before the fork, or use the start method "spawn"')
+
+
+@contextlib.contextmanager
+def _without_alarms() -> Iterator[None]:
+    """XLA logs a slow compile as an error. Whoever has asked for its every message still gets them."""
+    usual = int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1))
+    utils.absl_set_min_log_level(usual and max(usual, _FATAL))
+    try:
+        yield
+    finally:
+        utils.absl_set_min_log_level(usual)
+
+
 def stablehlo_version() -> str:
     """The newest StableHLO that this XLA reads."""
     return stablehlo.get_current_version()
@@ -34,19 +70,21 @@ class XlaProgram:
     """Portable StableHLO, compiled for the CPU."""
 
     def __init__(self, artifact: bytes, *, settings: Sequence[Setting] = (), compiled: bytes | None = None) -> None:
-        client = _cpu_client()
+        client = self._client = _cpu_client()
         devices = xla_client.DeviceList(tuple(client.local_devices()))
         options = xla_client.CompileOptions()
         options.env_option_overrides = list(settings)
         if compiled is None:
-            self._loaded = client.compile_and_load(artifact, devices, options)
+            require_own_threads()
+            with _without_alarms():
+                self._loaded = client.compile_and_load(artifact, devices, options)
         else:
             self._loaded = client.deserialize_executable(compiled, devices, options)
         self.start: Callable[[list[Any]], Any] = self._loaded.execute_sharded
 
     def serialize(self) -> bytes:
         """What to pass as `compiled`, on this machine."""
-        return _cpu_client().serialize_executable(self._loaded)
+        return self._client.serialize_executable(self._loaded)
 
     def bytes_needed(self) -> int:
         statistics = self._loaded.get_compiled_memory_stats()

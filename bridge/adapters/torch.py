@@ -21,6 +21,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,6 +41,8 @@ Schema = torch._C.FunctionSchema
 from_dlpack = torch._C._from_dlpack
 empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 """From a shape, strides and a dtype, as Inductor allocates."""
+generating_code_lazily = functools.partial(_use_lazy_graph_module, True)
+"""A context in which FX writes a graph's Python only if it runs. Each pass of export would, for every region."""
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_true = torch._check
 python_assert = torch._assert

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bridge.adapters.torch import keeping_custom_ops
+from bridge.adapters.torch import generating_code_lazily, keeping_custom_ops
 from bridge.adapters.torch_modes import annotate_vmap_markers
 from bridge.adapters.torch_state import global_hooks_as
 from bridge.capture.adopt import adopt
@@ -100,6 +100,7 @@ class _Capture:
             explaining_failures(),
             keeping_custom_ops(region_ops),
             looping_tree_scans(),
+            generating_code_lazily(),
             torch.inference_mode(False),
             global_hooks_as({}) as hooks,  # They are for the program's modules, not for those around it.
         ):

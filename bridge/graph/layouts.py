@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 
@@ -35,6 +36,7 @@ def required_layouts(graph: fx.Graph) -> dict[int, list[int]]:
     """For the position of each such input, its dimensions from outermost to innermost. `graph` may still mutate."""
     written = set(_written_storages(graph))
 
+    @functools.cache
     def depends_on_strides(node: fx.Node) -> bool:
         if (inner := subgraph(node)) is not None:
             return any(map(depends_on_strides, inner.nodes))

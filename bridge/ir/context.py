@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from bridge.errors import BridgeError, SourceLine
 
 # Loading dialects into several contexts crashes, so there is one, and whoever compiles holds this lock.
 compiler_lock = threading.RLock()
+
+os.register_at_fork(  # A child must not inherit half of another thread's compile.
+    before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=compiler_lock.release
+)
 
 _context = functools.cache(new_context)
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000

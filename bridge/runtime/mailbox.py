@@ -21,7 +21,7 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge import kernels as k
-from bridge.adapters.jax import XlaError, as_capsules, buffer_maker
+from bridge.adapters.jax import XlaError, XlaProgram, as_capsules, buffer_maker, inherited_clients
 from bridge.adapters.torch import empty_on_cpu, from_dlpack, is_plain
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import numpy_dtype, to_numpy
@@ -96,17 +96,22 @@ class CpuExecutable(Executable):
         self._small_results, self._large_results = _by_size(self._results)
         self._places = len(self._small_inputs) + len(self._small_results) + 1
         module = module.clone(ip=False).operation
-        self._interrupter = Interrupter(is_repeatable=not _has_side_effects(module)) if add_polls(module) else None
+        self._is_repeatable, self._is_polled = not _has_side_effects(module), add_polls(module)
         self._wrap(module)
-        self.program = compile_module(module)
+        self._allocators = [_allocator(self._results[j]) for j in self._small_results]
+        self._address = struct.Struct(f"{self._places}Q").pack_into
+        self._load(compile_module(module))
         self.bytes_needed = self.program.bytes_needed()
         """For results and intermediate values, by XLA's own account."""
+
+    def _load(self, program: XlaProgram) -> None:
+        """Set up all that belongs to this process's XLA client."""
+        self.program, self._forks = program, len(inherited_clients)
+        self._interrupter = Interrupter(is_repeatable=self._is_repeatable) if self._is_polled else None
         self._lenders = [
             (j, buffer_maker(self._arguments[j].shape, numpy_dtype(self._arguments[j].dtype)))  # type: ignore[arg-type]
             for j in self._large_inputs
         ]
-        self._allocators = [_allocator(self._results[j]) for j in self._small_results]
-        self._address = struct.Struct(f"{self._places}Q").pack_into
         self._idle: list[tuple[Any, Any]] = []
 
     def _wrap(self, module: ir.Operation) -> None:
@@ -150,6 +155,11 @@ class CpuExecutable(Executable):
         if activity.inside_callback:
             raise BridgeError("a called-back kernel runs a compiled program", fix="call the uncompiled function there")
         thread_count.memory.value = torch.get_num_threads()
+        if inherited_clients:
+            thread_count.memory.value = 1  # OpenMP's threads did not survive the fork either.
+            if self._forks != len(inherited_clients):
+                _abandoned.append(dict(vars(self)))
+                self._load(XlaProgram(b"", compiled=self.program.serialize()))
         try:
             return self._interrupter.run(self._run, inputs) if self._interrupter else self._run(inputs)
         except XlaError as error:

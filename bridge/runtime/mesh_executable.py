@@ -11,7 +11,7 @@ import torch
 from jax.sharding import NamedSharding, PartitionSpec
 from torch_mlir import ir
 
-from bridge.adapters.jax import XlaError
+from bridge.adapters.jax import XlaError, require_own_threads
 from bridge.adapters.jax_mesh import compile_partitioned
 from bridge.adapters.torch_deferred import Deferred
 from bridge.capture.adopt import require_dense_cpu
@@ -38,6 +38,7 @@ class MeshExecutable(Executable):
     """Results from the position `saves_from` on are for a backward program, and stay on the devices as they are."""
 
     def __init__(self, module: ir.Operation, mesh: Mesh, saves_from: int | None = None) -> None:
+        require_own_threads()
         super().__init__(Signature.of(module))
         if any(op.name == "stablehlo.custom_call" for op in walk(module)):
             raise BridgeError("only StableHLO alone runs on JAX's devices", fix="leave out allow_custom_calls")
@@ -94,6 +95,7 @@ class MeshExecutable(Executable):
         return tensors
 
     def execute(self, inputs: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[Any]:
+        require_own_threads()
         gpus = {tensor.device for tensor in inputs if tensor.is_cuda}
         if len(gpus) > 1:
             raise BridgeError("the inputs and weights are on more than one GPU", fix="move them to one with .to()")

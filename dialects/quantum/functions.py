@@ -299,6 +299,6 @@ def shots(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
             return ext.pytree.tree_map(lambda *rows: torch.stack(rows), *(fn(*args, **kwargs) for _ in range(count)))
         model = ext.rehearse(lambda: fn(*args, **kwargs))
         empty = ext.pytree.tree_map(lambda value: torch.zeros(count, *value.shape, dtype=value.dtype), model)
-        return bridge.for_loop(count, shot, empty)
+        return bridge.for_loop(ops.shot_count(count) if ext.is_capturing() else count, shot, empty)
 
     return run

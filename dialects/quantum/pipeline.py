@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from torch import fx
 
 from bridge import ext
@@ -13,36 +11,36 @@ from dialects.quantum.gradients import (
     adjoint,  # noqa: F401  Imports enter rules.
     parameter_shift,
 )
-from dialects.quantum.simulators import (
-    backward,  # noqa: F401  Imports enter rules.
-    forward,  # noqa: F401  Imports enter rules.
-    lowering,
-)
-from dialects.quantum.simulators.statevector.native.simulator import NativeSimulator
-from dialects.quantum.simulators.statevector.stablehlo.simulator import StablehloSimulator
+from dialects.quantum.simulators import methods
+from dialects.quantum.simulators.statevector.method import STATEVECTOR
 from dialects.quantum.transforms import (
     modifiers,
     peephole,
 )
 from dialects.quantum.transforms.elide_clones import elide_clones
+from dialects.quantum.transforms.mark_shots import mark_shots
 from dialects.quantum.transforms.outcome_sums import warn_of_sums
+
+methods.METHODS.append(STATEVECTOR)
 
 
 @ext.register_pass("quantum-to-stablehlo")
 def to_stablehlo(module: ir.Operation) -> None:
     """Simulate registers in StableHLO alone."""
-    lowering.lower(module, functools.partial(StablehloSimulator, devices=ext.device_count(module)))
+    methods.lower(module, native=False)
 
 
 @ext.register_pass("quantum-to-native")
 def to_native(module: ir.Operation) -> None:
     """Simulate registers by calls to the native kernels."""
-    lowering.lower(module, NativeSimulator)
+    methods.lower(module, native=True)
 
 
 def _rewrite_graph(graph: fx.Graph) -> None:
+    mark_shots(graph)
     modifiers.resolve(graph)
     warn_of_sums(graph)
+    methods.choose_saved_forms(graph)
 
 
 ext.register_dialect(
@@ -53,5 +51,5 @@ ext.register_dialect(
     gradient_methods={"parameter-shift": parameter_shift.apply_shift_rule},
     rewrite_graph=_rewrite_graph,
     stages={"qasm": qasm.write, "catalyst": catalyst.write},
-    check_runnable=lowering.require_memory,
+    check_runnable=methods.require_memory,
 )

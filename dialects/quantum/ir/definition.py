@@ -48,7 +48,7 @@ def define(schema: str, fake: Kernel, *, returns: ext.OpaqueType | None = None, 
     op = getattr(torch.ops.quantum, name).default
 
     def eager_kernel(*args: Any, **kwargs: Any) -> Any:
-        if op is not torch.ops.quantum.alloc.default and ext.is_in_forward_mode():
+        if ext.is_in_forward_mode() and any(map(torch.is_tensor, args)):
             cause = f"PyTorch has no forward mode for a custom op such as quantum.{name}, and would give 0"
             raise BridgeError(cause, fix="call the dialect's functions, with bridge.cond in place of torch.cond")
         return run_eagerly(op, ext.bind(op, args, kwargs))

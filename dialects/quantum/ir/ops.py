@@ -141,6 +141,8 @@ measure = _transform(
 begin_modified = _transform("begin_modified(Tensor q) -> Tensor", _fake_register)
 end_modified = _transform("end_modified(Tensor q, SymInt[] controls=[], bool adjoint=False) -> Tensor", _fake_register)
 """These two mark the gates of `adjoint` and `ctrl` in a captured graph, until `transforms.modifiers` removes them."""
+shot_count = define("shot_count(int count) -> Tensor", lambda count: torch.empty((), dtype=torch.int64))
+"""The number of trips of the loop of `shots`, until `transforms.mark_shots` has marked that loop."""
 
 expval = _readout("expval(Tensor q, Tensor? coefficients, str[] words, int? shots=None) -> Tensor", _fake_moment)
 var = _readout("var(Tensor q, Tensor? coefficients, str[] words) -> Tensor", _fake_moment)

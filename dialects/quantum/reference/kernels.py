@@ -103,6 +103,7 @@ for _op, _name in ops.UNITARY_NAMES.items():
     _formula = functools.partial(eager.gate, GATES[_name]) if _name in GATES else getattr(eager, _name)
     _implement(_op, functools.partial(_unitary, _name, _formula), _formula)
 _implement(ops.alloc, _alloc)
+_implement(ops.shot_count, lambda count: torch.tensor(count))
 _implement(ops.clone, lambda q: q.clone(), lambda q: q * 1)
 _implement(ops.load, eager.register, eager.register)
 _implement(ops.prepare, _prepare, eager.prepare)

@@ -223,11 +223,3 @@ def lower(module: ir.Operation, make: SimulatorClass) -> None:
         op.erase()
     for opaque in (REGISTER, PAIR):
         ext.store_as_tensors(module, opaque, lambda kind: _simulator(make, kind).storage_type)
-
-
-def require_memory(module: ir.Operation) -> None:
-    for op in ext.walk(module):
-        if op.name in ("quantum.alloc", "quantum.start_pair"):
-            with ext.before(op):
-                # A pair is made from a saved state.
-                Layout.of_type(op.result.type).require_memory(1 if op.name == "quantum.alloc" else 3)
