@@ -14,6 +14,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
+import cachetools
+
 
 class SourceLine(NamedTuple):
     """A line of a source file. It prints as `file:line: code`."""
@@ -86,7 +88,7 @@ class StateWarning(BridgeWarning):
     """A compiled program does not follow, or does not change, some Python state as the eager one would."""
 
 
-@functools.cache
+@cachetools.cached({})
 def bridge_error_like(kind: type[BaseException]) -> type[BridgeError]:
     """A subclass of both `BridgeError` and `kind`, so that handlers written for eager PyTorch still catch it.
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,21 +45,3 @@ def annotate_vmap_markers() -> None:
     regions = (module for module in get_proxy_mode().tracer.root.modules() if isinstance(module, fx.GraphModule))  # type: ignore[union-attr]
     for node in (node for region in regions for node in region.graph.nodes if node.target in VMAP_MARKS):
         node.meta.setdefault("val", None)
-
-
-@contextlib.contextmanager
-def accepting_vmap_in_regions() -> Iterator[None]:
-    """Inside a region, torch.export gives the marks no example value, and then its verifier asks for one."""
-    from torch._export import verifier
-
-    original = verifier._check_val
-
-    def check(node: fx.Node) -> None:
-        if node.target not in VMAP_MARKS:
-            original(node)
-
-    verifier._check_val = check
-    try:
-        yield
-    finally:
-        verifier._check_val = original

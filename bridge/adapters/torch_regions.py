@@ -25,7 +25,7 @@ class RegionOperator(HigherOrderOperator):
         for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeExplicitAutograd):
             self.py_impl(key)(self._evaluate)
 
-    def __call__(self, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *args: Any) -> Any:
         return super().__call__(*args)
 
     def _evaluate(self, *args: Any) -> tuple[Any, ...]:
@@ -39,9 +39,10 @@ class RegionOperator(HigherOrderOperator):
 
     def _trace(self, mode: ProxyTorchDispatchMode, *args: Any) -> Any:
         call, graphs = self.parse(args), []
+        tracer: Any = mode.tracer
         for region in call.regions:
             graphs.append(reenter_make_fx(region)(*call.inputs))
-            mode.tracer.root.register_module(unique_graph_id(mode, prefix=f"{call.op.name}_graph")[1], graphs[-1])
+            tracer.root.register_module(unique_graph_id(mode, prefix=f"{call.op.name}_graph")[1], graphs[-1])
         args = call._replace(regions=graphs).args
-        proxy = mode.tracer.create_proxy("call_function", self, pytree.tree_map(mode.tracer.unwrap_proxy, args), {})  # type: ignore[union-attr]
-        return track_tensor_tree(self(*args), proxy, constant=None, tracer=mode.tracer)
+        proxy = tracer.create_proxy("call_function", self, pytree.tree_map(tracer.unwrap_proxy, args), {})
+        return track_tensor_tree(self(*args), proxy, constant=None, tracer=tracer)

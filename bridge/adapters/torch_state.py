@@ -44,6 +44,11 @@ def enters_dynamo(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
 
 
+def dynamo_compile() -> object:
+    """What stands for the compile that Dynamo is running on this thread, if there is one."""
+    return torch._guards.CompileContext.try_get()
+
+
 def has_own_hooks(module: torch.nn.Module) -> bool:
     """Whether calling this very module runs hooks, other than the global ones."""
     return bool(
@@ -110,12 +115,12 @@ def current_tracer() -> Any:
     return getattr(get_proxy_mode(), "tracer", None)
 
 
-def add_source(tracer: Any, like: torch.Tensor, mode: Any, before: fx.Node) -> tuple[fx.Node, torch.Tensor]:
+def add_source(tracer: Any, like: torch.Tensor, mode: Any, after: fx.Node) -> tuple[fx.Node, torch.Tensor]:
     """Add a node with no operands to the graph being traced, and return it with its new fake tensor on the CPU."""
     with in_kernel_invocation_manager(mode), torch._C._AutoDispatchBelowAutograd(), torch.inference_mode(False):
         meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
         fake, kept = (FakeTensor(mode, meta, torch.device("cpu")) for _ in range(2))
-    with tracer.graph.inserting_before(before):
+    with tracer.graph.inserting_after(after):
         node = tracer.create_node("call_function", torch.ops.aten.empty.memory_format, ([],), {})
     node.meta["val"] = kept
     tracer.tensor_tracker[fake] = _ProxyTensor(fx.Proxy(node, tracer), None)

@@ -138,6 +138,7 @@ class CompiledFunction:
             sharing.write_back(further)
         if entry.stores:
             make_stores(entry.stores, found.guards, (call.args, call.kwargs), further)
+            self._specializer.note_stores(entry)
         return result
 
     def _cut_freed_history(self, entry: Entry, given: list[torch.Tensor]) -> None:

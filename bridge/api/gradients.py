@@ -50,6 +50,10 @@ def refuse_transforms() -> None:
         raise BridgeError(cause, fix="use .backward() or torch.autograd.grad, or compile the whole torch.vmap")
 
 
+def _with_last(function: Callable[..., Any], last: Any) -> Callable[[Any], Any]:
+    return lambda first: function(first, last)
+
+
 def _tuple_of(count: int) -> Template:
     return Template.split((torch.empty(0),) * count)[1]
 
@@ -68,7 +72,7 @@ class Derivative(Generic[ExportedT]):
         graph, self.failure = captured.graph, None
         try:
             for rewrite in gradient_rewrites(method):
-                graph = run_graph_passes(graph, [GraphPass(method, lambda old, f=rewrite: f(old, wanted))])
+                graph = run_graph_passes(graph, [GraphPass(method, _with_last(rewrite, wanted))])
         except BridgeError as error:
             graph, self.failure = captured.graph, error
         with stage("differentiate"):

@@ -62,7 +62,7 @@ def export(
 
     Raises `BridgeError` for an unknown option, and for a program that cannot be captured or has an op with no rule.
     """
-    options = dict(
+    options: dict[str, Any] = dict(
         passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, dump_dir=dump_dir, **unknown
     )
     options |= {"dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
@@ -76,7 +76,8 @@ def export(
             if not takes_dynamic_numbers(f):
                 return export_checked(adopt_exported(f), chosen)
             args, kwargs = (args, kwargs or {}) if args or kwargs else f.example_inputs or ((), {})
-            return export(f.module(), args, kwargs, **options | {"dynamic_shapes": dynamic_shapes_of(f, args, kwargs)})
+            options["dynamic_shapes"] = dynamic_shapes_of(f, args, kwargs)
+            return export(f.module(), args, kwargs, **options)
         require_callable(f)
         with capturing_on_host((args, kwargs)):
             captured = capture(f, args, kwargs or {}, dynamic_shapes=chosen.dynamic_shapes)

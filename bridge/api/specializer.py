@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridge.api.cache import Cache, Call, Entry, Found, Key, odd_strides, with_strides
+from bridge.api.cache import Cache, Call, Entry, Found, Key, State, odd_strides, with_strides
 from bridge.api.gradients import refuse_transforms
 from bridge.api.options import Options
 from bridge.api.program import DynamicProgram, Program
@@ -32,6 +32,8 @@ class _Compiled(NamedTuple):
     fingerprint: Hashable
     key: Key
     entry: Entry
+    left: State | None = None
+    """The state after its stores were first made."""
 
 
 class Specializer:
@@ -55,6 +57,11 @@ class Specializer:
         found = self._cache.find(call, self._latest and self._latest.key.state.watch, sharing)
         self._latest = found = found or self._compile(call, sharing)
         return found
+
+    def note_stores(self, entry: Entry) -> None:
+        """Take note that an entry's stores have been made, to tell them from the user's own changes."""
+        if (previous := self._previous) and previous.entry is entry and previous.left is None:
+            self._previous = previous._replace(left=previous.key.state.watch.current()[1])
 
     def _compile(self, call: Call, sharing: Sharing | None) -> Found:
         refuse_transforms()
@@ -128,7 +135,8 @@ class Specializer:
     def _settled(self, traced: Trace, assumptions: Assumptions, previous: _Compiled) -> Assumptions:
         """Stop guarding a count or a log, if its own change was the only reason to capture the same graph again."""
         changed = changed_paths(previous.key.state.facts, assumptions.snapshot.facts)
-        if not changed or not (unsteady := unsteady_stores(previous.entry.stores, assumptions, changed)):
+        unsteady = unsteady_stores(previous.entry.stores, assumptions, changed)
+        if not changed or not unsteady or previous.key.state.watch.current()[1] is not previous.left:
             return assumptions
         settled = traced.assumptions(store.path for store in unsteady)
         if settled.count_unnamed() != assumptions.count_unnamed():  # The graph reads a tensor that lies there.

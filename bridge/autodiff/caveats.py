@@ -30,9 +30,9 @@ def find_caveats(graph: fx.Graph, activities: Activities, results: Iterable[Any]
         live.update(node.all_input_nodes)
         if not any(activity_of(activities, source).is_active for source in node.all_input_nodes):
             continue
-        rule, message = gradient_rules.get(node.target), node.meta.get("caveat")  # type: ignore[arg-type]
+        rule, message = gradient_rules.get(node.target), node.meta.get("caveat")
         if rule and rule.caveat:
-            message = message or rule.caveat(**example(bind(node.target, node.args, node.kwargs)))  # type: ignore[arg-type]
+            message = message or rule.caveat(**example(bind(node.target, node.args, node.kwargs)))
         if message:
             yield message, node.meta.get("line")
         if call := region_call(node):

@@ -32,6 +32,16 @@ def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     return torch.where(torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True), value.to(x.dtype), x)
 
 
+def _scatter(op: OpOverload) -> Callable[..., Tensor]:
+    def by_parts(x: Tensor, part: Tensor, *where: Any) -> Tensor:
+        if not x.is_complex():
+            return op(x, part, *where)
+        part = part.to(x.dtype)
+        return torch.complex(op(x.real, part.real, *where), op(x.imag, part.imag, *where))
+
+    return by_parts
+
+
 SURROGATES: dict[OpOverload, Callable[..., Any]] = {
     # Only the in-place twin has a formula.
     aten.copy.default: lambda old, new, *_: old.clone().copy_(new),
@@ -39,4 +49,6 @@ SURROGATES: dict[OpOverload, Callable[..., Any]] = {
     # These formulas make tensors whose shapes depend on the data.
     aten.index_put.default: _index_put,
     aten.index_fill.int_Tensor: _index_fill,
+    # These have none for complex numbers, though the changes in place that they stand for do.
+    **{op.default: _scatter(op.default) for op in (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)},
 }

@@ -144,7 +144,7 @@ class _Capture:
                 finally:
                     undo(writes := find_writes(monitor.snapshot))
                     unseen.forget_fakes()
-                for message, path in unseen.warnings(monitor.snapshot):
+                for message, path in unseen.warnings(monitor.snapshot, monitor.has_started):
                     monitor.warnings.setdefault(message, monitor.line_of(path))
                 return self._results(returned, writes, changed)
 

@@ -6,7 +6,7 @@ dictionaries. Here the user's objects are left alone: a tensor gets a fake and a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Weights(Mapping[int, torch.Tensor]):
         self.modules: dict[str, torch.nn.Module] = {}
         """The modules that were reached, by their paths in the graph."""
         self._root, self._tracer, self._mode = root, current_tracer(), anchor.fake_mode
-        self._anchor = self._tracer.tensor_tracker[anchor].proxy.node
+        self._last = placeholders(self._tracer.graph)[-1]  # torch.export takes its inputs to come first.
         self._with_gradients = with_gradients
         self._real: dict[int, torch.Tensor] = {}
 
@@ -59,9 +59,10 @@ class Weights(Mapping[int, torch.Tensor]):
             if key not in self:
                 raise KeyError(key)
             with without_function_modes():
-                node, fake = add_source(self._tracer, self._real[key], self._mode, self._anchor)
-                self.fakes[key] = fake.requires_grad_(self._with_gradients and self._real[key].requires_grad)
-            node.meta[_WEIGHT] = key
+                self._last, self.fakes[key] = add_source(self._tracer, self._real[key], self._mode, self._last)
+                if self._with_gradients and self._real[key].requires_grad:
+                    self.fakes[key].requires_grad = True  # `torch.vmap` refuses the method.
+            self._last.meta[_WEIGHT] = key
         return self.fakes[key]
 
     def __iter__(self) -> Iterator[int]:
@@ -96,7 +97,7 @@ class Weights(Mapping[int, torch.Tensor]):
                 raise BridgeError(cause, fix="pass it as an operand, or use bridge.cond and bridge.while_loop")
 
 
-def in_signature_order(tensors: Mapping[Sequence[Any], torch.Tensor]) -> list[Any]:
+def in_signature_order(tensors: Mapping[tuple[Any, ...], torch.Tensor]) -> list[Any]:
     """The paths of these tensors in the order of `main`'s arguments: parameters, other tensors, and then buffers."""
     ranks = {("_parameters",): 0, ("_buffers",): 2}
     return sorted(tensors, key=lambda path: next((ranks[step] for step in path[-2:] if step in ranks), 1))

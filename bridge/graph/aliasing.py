@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ class SharedMemoryError(BridgeError):
 
 def _start(tensor: torch.Tensor) -> int:
     """A fake tensor has no address, so its storage counts as lying at one that is not null."""
-    return 64 + tensor.storage_offset() * tensor.itemsize if type(tensor) is FakeTensor else tensor.data_ptr()
+    offset: Any = tensor.storage_offset()
+    return 64 + offset * tensor.itemsize if type(tensor) is FakeTensor else tensor.data_ptr()
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -83,12 +83,12 @@ class _Planner:
         if node.target in _READS_A_NUMBER:
             is_cheap = _storages(node.all_input_nodes[0]) <= self._inputs - self._written
         else:
-            is_cheap = node.op == "call_function" and (_parent(node) or isinstance(node.meta.get("val"), SYMBOLIC))
+            is_cheap = node.op == "call_function" and bool(_parent(node) or isinstance(node.meta.get("val"), SYMBOLIC))
         if not is_cheap or not all(self.value(source) for source in node.all_input_nodes):
             return None
         op: Any = node.target
         op = functional_twin(op) if isinstance(op, OpOverload) and schema(op).is_mutable else op
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)  # type: ignore[arg-type]
         self.steps.append((op, args, dict(kwargs), bool(node.meta.get("no_grad"))))
         return self.known.setdefault(node, _Value(self._count + len(self.steps) - 1))
 

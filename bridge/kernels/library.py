@@ -58,7 +58,8 @@ def abort_run(frame: Frame, message: Pointer) -> None:
     """Make the kernel fail when it returns. XLA then runs no more ops, and raises with this C string."""
     size = ctypes.sizeof(xla_ffi.ErrorArguments)
     arguments = allocate(size // 8, torch.int64)
-    for slot, value in enumerate((size, 0, message.address, xla_ffi.CANCELLED)):
+    fields: list[Value | int] = [size, 0, message.address, xla_ffi.CANCELLED]
+    for slot, value in enumerate(fields):
         arguments[slot] = value
     create = _field(_follow(frame.address, xla_ffi.CallFrame.api), xla_ffi.Api.create_error)[0]
     frame._error.set(call_address(create, torch.int64, arguments))

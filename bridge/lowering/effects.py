@@ -50,6 +50,9 @@ def _is_clear(status: hlo.Tensor) -> hlo.Tensor:
 class _Threader:
     checks: list[dict[str, object]]
     can_fail: bool
+    _outcomes: dict[ir.Value, tuple[hlo.Tensor, hlo.Tensor]] = dataclasses.field(default_factory=dict)
+    """For the status after a check: whether it was clear before, and whether the check passed. The next check reads
+    these, since IREE's compiler hangs on a chain of three that each slice the status."""
 
     def block(self, block: ir.Block, state: State) -> State:
         state = dict(state)
@@ -102,7 +105,11 @@ class _Threader:
         value = hlo.constant(0) if arguments["value"] is None else arguments["value"]
         # XLA would run a concatenation as a step of its own.
         failed = hlo.select(hlo.constant([True, False]), len(self.checks), value)
-        return hlo.select(_is_clear(status) & ~arguments["ok"], failed, status)
+        earlier = self._outcomes.get(status.value)
+        was_clear = earlier[0] & earlier[1] if earlier else _is_clear(status)
+        status = hlo.select(was_clear & ~arguments["ok"], failed, status)
+        self._outcomes[status.value] = was_clear, arguments["ok"]
+        return status
 
     def _extended(self, op: ir.Operation, operands: list[hlo.Tensor], state: State, effects: list[str]) -> ir.Operation:
         """A twin of `op` that takes over its regions and has a further result for each effect."""

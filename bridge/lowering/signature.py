@@ -113,7 +113,7 @@ def verify(module: ir.Operation) -> None:
         fix = "put such results last, each with the position and the type of an argument"
         raise BridgeError(f"{WRITES} is misplaced", fix=fix).at(source_line(main.location))
     for value_type, entry in zip(kind.inputs, arguments, strict=True):
-        order = entry.get(LAYOUT)
+        order: Any = entry.get(LAYOUT)
         is_list = isinstance(order, ir.DenseI64ArrayAttr | ir.DenseIntElementsAttr)  # A portable artifact gives these.
         is_order = is_list and sorted(order) == [*range(getattr(value_type, "rank", 0))]
         if order is not None and not is_order:

@@ -97,7 +97,7 @@ def _execute(address: int) -> None:
         activity.inside_callback = False
 
 
-_objects = Global("callback_objects", (ctypes.py_object * 2)(_execute, _raised))
+_objects = Global("callback_objects", (ctypes.py_object * 2)(_execute, _raised))  # type: ignore[misc]
 
 
 def _call_python(frame: k.Frame) -> None:

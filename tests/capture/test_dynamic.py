@@ -53,18 +53,16 @@ def test_one_capture_and_its_text_run_at_every_size(name):
         torch.testing.assert_close((compiled(x), from_text(x)), (expected, expected))
 
 
-def test_compile_captures_once_and_shows_dynamic_ir():
-    runs = iter(range(9))
-
+def test_compile_captures_once_and_shows_dynamic_ir(capsys):
     def program(batch, *, scale):
-        next(runs)
+        print("captured")
         return batch["a"] @ batch["b"] * scale
 
     compiled = bridge.compile(program, dynamic_shapes={"batch": {"a": {0: "m", 1: "k"}, "b": {0: "k"}}})
     for m, k in ((1, 1), (3, 2), (0, 4), (3, 2)):
         batch = {"a": torch.randn(m, k), "b": torch.randn(k, 3)}
         torch.testing.assert_close(compiled(batch, scale=2), batch["a"] @ batch["b"] * 2)
-    assert next(runs) == 1
+    assert capsys.readouterr().out == "captured\n"
     assert "tensor<?x?xf32>" in compiled.mlir()
     assert "tensor<3x2xf32>" in compiled.mlir("runtime")
 
@@ -193,5 +191,4 @@ def test_a_scan_of_dynamic_length_over_a_trained_weight():
     compiled = bridge.compile(horner, dynamic_shapes=[{0: "n"}])
     with torch.no_grad():
         assert (compiled(torch.ones(3)), compiled(torch.ones(4))) == (7, 15)
-    with pytest.raises(bridge.BridgeError, match="no_grad"):
-        compiled(torch.ones(3))
+    assert torch.autograd.grad(compiled(torch.ones(3)), weight)[0] == 5  # Of w * w + w + 1.

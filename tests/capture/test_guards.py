@@ -299,6 +299,7 @@ def test_explain_names_what_changed_and_many_compiles_warn_once():
         (functools.partial(np.random.default_rng(0).uniform, 0, 1), "random draw"),
         (lambda: time.time() % 1, "the time"),
         (functools.partial(next, iter([0.1, 0.2, 0.3])), "iterator"),
+        (functools.partial(next, (k / 10 for k in range(9))), "iterator"),
     ],
 )
 def test_state_that_no_guard_can_see_warns(draw, message):
@@ -308,6 +309,11 @@ def test_state_that_no_guard_can_see_warns(draw, message):
 
     with pytest.warns(bridge.StateWarning, match=f"{message}.* is fixed at capture"):
         bridge.compile(qu.shots(shot, 4))()
+
+
+def test_an_iterator_that_is_left_alone_does_not_warn():
+    state = {"scale": 2, "batches": iter([1, 2]), "steps": (k for k in range(3))}
+    assert bridge.compile(lambda x: x * state["scale"])(torch.ones(())) == 2
 
 
 def test_profilers_survive_a_capture():

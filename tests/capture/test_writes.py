@@ -207,3 +207,17 @@ def test_a_write_in_a_region_is_reported_with_its_line():
         bridge.compile(lambda x: bridge.for_loop(2, lambda i, y: model(y), x))(ONE)
     assert "self.h = " in blamed_code(caught.value)
     assert model.h == 1
+
+
+def test_a_change_by_the_user_is_not_taken_for_the_programs_own():
+    seen = set()
+
+    def program(x):
+        is_known = 2 in seen
+        seen.add(2)
+        return x + is_known
+
+    compiled, x = bridge.compile(program), torch.zeros(())
+    assert compiled(x) == 0
+    seen ^= {1, 2}
+    assert (compiled(x), compiled(x), seen) == (0, 1, {1, 2})

@@ -89,14 +89,14 @@ def test_views_stay_views_across_a_break():
     assert_same(f, (torch.randn(3, 4),))
 
 
-def test_inputs_that_share_memory_and_change_run_in_eager():
+def test_inputs_that_share_memory_and_change_are_compiled():
     def f(x, row):
         row.zero_()
         return x.sum()
 
     x = torch.ones(2, 2)
-    with pytest.warns(bridge.FallbackWarning, match="shares memory"):
-        assert compiled(f)(x, x[0]) == 2
+    assert compiled(f)(x, x[0]) == 2
+    assert x.tolist() == [[0, 0], [1, 1]]
 
 
 def test_inputs_that_share_memory_and_stay_as_they_are_are_compiled():

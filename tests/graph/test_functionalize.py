@@ -297,3 +297,11 @@ def test_as_strided_sees_changes_and_makes_them(view):
         return y, seen * 1
 
     assert_matches_eager(program, torch.arange(2.0, 11).view(3, 3))
+
+
+def test_a_change_through_overlapping_windows_of_an_imaginary_part():
+    def program(z):
+        z.imag.unfold(0, 2, 1)[0].add_(1)
+        return z * 2
+
+    assert_matches_eager(program, torch.randn(3, 3, dtype=torch.complex64))

@@ -63,7 +63,8 @@ class Guards:
         self._getters: list[Callable[[], Any]] = []
         self._sequences: list[Any] = []
         self._slow: list[Holder] = []
-        values, items = [], []
+        values: list[Any] = []
+        items: list[Any] = []
         for holder in self._others:
             if isinstance(holder, FieldHolder) and _gives_identical_value(holder):
                 self._getters.append(functools.partial(holder.get, holder.place))

@@ -13,7 +13,14 @@ from typing import Any
 import torch
 
 from bridge.adapters.torch import hide_from_dynamo, pytree
-from bridge.adapters.torch_state import AUTOGRAD_MODULES, MODULE_ACCESSORS, MODULE_CALL, MODULE_STATE, enters_dynamo
+from bridge.adapters.torch_state import (
+    AUTOGRAD_MODULES,
+    MODULE_ACCESSORS,
+    MODULE_CALL,
+    MODULE_STATE,
+    dynamo_compile,
+    enters_dynamo,
+)
 from bridge.adapters.torch_tracer import without_function_modes
 from bridge.capture.guards.bytecode import Names, names_in
 from bridge.capture.guards.holders import ARGUMENTS, Path, is_constant
@@ -57,6 +64,7 @@ class Monitor:
         self._outer: Any = None
         self._hook: Any = None
         self._op_depth = self._import_depth = 0
+        self._outer_compile = dynamo_compile()
         with without_function_modes():
             self.snapshot = Snapshot(program, reads, self._reached)
 
@@ -71,7 +79,7 @@ class Monitor:
         outer = self._outer = profiler if callable(profiler) else None
         settled, reflecting, note = self._settled, self._reflecting, torch.compiler.disable(self._note)
 
-        def hook(frame: types.FrameType, event: str, value: Any) -> None:
+        def hook(frame: types.FrameType, event: Any, value: Any) -> None:
             if outer is not None:
                 outer(frame, event, value)
             if event == "call":
@@ -102,8 +110,9 @@ class Monitor:
             sys.setprofile(self._outer)
 
     def leave_op(self) -> None:
+        """Watch again, unless it is Dynamo that called the op."""
         self._op_depth -= 1
-        if self._hook and not self._op_depth:
+        if self._hook and not self._op_depth and dynamo_compile() is self._outer_compile:
             sys.setprofile(self._hook)
 
     def _note(self, frame: types.FrameType, event: str, value: Any) -> None:
@@ -241,6 +250,10 @@ class Monitor:
         """Guard every attribute of the objects that the program returns, since they are copied."""
         with without_function_modes():
             self._reflect(_RETURNING, {}, pytree.tree_leaves(results))
+
+    def has_started(self, code: types.CodeType) -> bool:
+        """Whether the capture ran this code, or resumed a generator of it."""
+        return id(code) in self._started
 
     def may_load(self, name: str) -> bool:
         """Whether any code that ran can read an attribute or a global of this name."""

@@ -121,8 +121,8 @@ class Reads:
         """Equal for captures whose snapshots follow the same names."""
         scopes = frozenset((scope, *names) for scope, names in self.globals.items())
         roots = frozenset((path, Identity(root)) for path, root in self.roots.items())
-        sets = map(frozenset, (self.attributes, self.iterated, self.codes, self.reflected))
-        return roots, scopes, *sets, self.unguarded, self.overwritten, self.valued, self.asks_autograd  # type: ignore[arg-type]
+        sets = (frozenset(names) for names in (self.attributes, self.iterated, self.codes, self.reflected))
+        return roots, scopes, *sets, self.unguarded, self.overwritten, self.valued, self.asks_autograd
 
 
 @functools.lru_cache(4096)
@@ -137,7 +137,9 @@ def is_opaque(kind: type) -> bool:
 
 @functools.lru_cache(4096)
 def _is_machinery(kind: type) -> bool:
-    return origin_of_module(kind.__module__) is Origin.MACHINERY and not issubclass(kind, torch.nn.Module)
+    return origin_of_module(getattr(kind, "__module__", None)) is Origin.MACHINERY and not issubclass(
+        kind, torch.nn.Module
+    )
 
 
 def _is_special(name: str, reads: Reads) -> bool:
@@ -208,7 +210,8 @@ class Snapshot:
     def _register(self, path: Path, value: Any) -> None:
         if self._on_reach:
             self._on_reach(value)
-        self.objects[path], self.paths[id(value)], kind = value, path, type(value)
+        kind: Any = type(value)
+        self.objects[path], self.paths[id(value)] = value, path
         fact: Hashable = Identity(value) if is_opaque(kind) or _is_machinery(kind) else kind
         if issubclass(kind, torch.Tensor) and is_ordinary(value):
             self.tensors[path], fact = value, torch.Tensor
@@ -240,7 +243,8 @@ class Snapshot:
 
     def children(self, value: Any, *, is_new: bool = True) -> Children:
         """The values that can be named through an object, with their paths. It records the holders on the way."""
-        path, kind = self.paths[id(value)], type(value)
+        path = self.paths[id(value)]
+        kind: Any = type(value)
 
         def wait_for(*keys: Iterable[Any]) -> None:
             if is_new and self._on_reach:
@@ -256,7 +260,10 @@ class Snapshot:
                 yield from namespace(vars(value), path, value)
             return
         if issubclass(kind, type):
-            if origin_of_module(value.__module__) > Origin.FIXED and not value.__flags__ & _IMMUTABLE_TYPE:
+            if (
+                origin_of_module(getattr(value, "__module__", None)) > Origin.FIXED
+                and not value.__flags__ & _IMMUTABLE_TYPE
+            ):
                 yield from namespace(gc.get_referents(vars(value))[0], path, value)
                 yield from (((*path, ("base", k)), base) for k, base in enumerate((*value.__bases__, kind)))
             return

@@ -42,7 +42,7 @@ class _Recipe(pickle.Pickler):
         self.data = stream.getvalue()
 
     def persistent_id(self, value: Any) -> int | None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PICKLED_AS_IS or not (id(value) in self._snapshot.paths or is_opaque(kind) or kind in SYMBOLIC):
             return None
         cells = value.__closure__ or () if kind is types.FunctionType else ()

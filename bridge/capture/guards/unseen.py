@@ -7,11 +7,13 @@ import datetime
 import functools
 import gc
 import io
+import operator
 import os
 import pickle
 import random
 import time
 from collections.abc import Callable, Iterator
+from types import CodeType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -46,22 +48,22 @@ class UnseenState:
 
     def __init__(self) -> None:
         self._generators: dict[int, tuple[Any, bytes]] = {}
-        self._iterators: list[Any] = []
+        self._iterators: list[tuple[Any, int]] = []
         self._memoized: list[Any] = []
         for generator in _GLOBAL_GENERATORS:
             self.note(generator)
 
     def note(self, value: Any) -> None:
         """Take note of an object that the program can name, before it can use it."""
-        kind = type(value)
+        kind: Any = type(value)
         if state := _state_of(value):
             self._generators.setdefault(id(value), (value, state))
         elif kind is _MEMOIZED:
             self._memoized.append(value)
         elif hasattr(kind, "__next__") and is_opaque(kind) and not issubclass(kind, io.IOBase):
-            self._iterators.append(value)
+            self._iterators.append((value, operator.length_hint(value, -1)))
 
-    def warnings(self, snapshot: Snapshot) -> Iterator[tuple[str, Path]]:
+    def warnings(self, snapshot: Snapshot, has_started: Callable[[CodeType], bool]) -> Iterator[tuple[str, Path]]:
         """What to tell the user after the capture, each with the path whose line it is about."""
         for generator, state in self._generators.values():
             if _state_of(generator) != state:
@@ -70,8 +72,11 @@ class UnseenState:
                     "Draw with torch, or pass the number in as a tensor",
                     snapshot.paths.get(id(generator), ("random",)),
                 )
-        for path in (snapshot.paths[id(iterator)] for iterator in self._iterators):
-            yield f"what the iterator {name_of(path)} yields is fixed at capture; pass it in as an argument", path
+        for iterator, left in self._iterators:
+            may_have_moved = left < 0 or operator.length_hint(iterator, -1) != left
+            if has_started(iterator.gi_code) if type(iterator) is GeneratorType else may_have_moved:
+                path = snapshot.paths[id(iterator)]
+                yield f"what the iterator {name_of(path)} yields is fixed at capture; pass it in as an argument", path
 
     def forget_fakes(self) -> None:
         """Empty each `functools.lru_cache` that now holds a fake tensor."""

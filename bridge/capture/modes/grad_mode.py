@@ -44,7 +44,7 @@ class GradModeTracker:
         if function := running_function():
             if function[1] not in (None, self._function):
                 self._function = function[1]
-                _mark_arguments(function[1])  # type: ignore[arg-type]
+                _mark_arguments(function[1])
         elif torch.is_grad_enabled() != self._recorded and not (self._recorded and is_in_function()):
             self.switch(not self._recorded)
 

@@ -39,7 +39,8 @@ class CountedLoops(PatternRewriter):
         return getattr(node.target, "namespace", None) == "higher_order" and node.target.name() in _LOOPS  # type: ignore[union-attr]
 
     def replace(self, node: fx.Node) -> Any:
-        body, arguments = self.apply(example(node.args[0])), fx.map_arg(node.args[1:], self.read)
+        body = self.apply(example(node.args[0]))
+        arguments: Any = fx.map_arg(node.args[1:], self.read)
         kind = node.target.name()  # type: ignore[union-attr]
         if kind == "associative_scan":
             return self._prefixes(body, *arguments)

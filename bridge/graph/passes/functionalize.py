@@ -186,11 +186,15 @@ class _Functionalizer(Rewriter):
             self.values[node], self.read_at[node] = new, self.writes[target]
 
     def _path(self, node: fx.Node) -> list[fx.Node]:
-        """A view, its parent and so on, without their base."""
+        """A view, its parent and so on, without their base. It ends below `.real` and the like, where it can."""
         path = [node]
         while (node := self.views[node].parent) in self.views:
             path.append(node)
-        return path
+        end = next((k for k, step in enumerate(path) if self._reinterprets(step)), len(path))
+        return path if any("as_strided" in str(self.views[step].op) for step in path) else path[: end or 1]
+
+    def _reinterprets(self, view: fx.Node) -> bool:
+        return len({(x.dtype, x.is_conj(), x.is_neg()) for x in example((view, self.views[view].parent))}) > 1
 
     def _updated_parent(self, path: Sequence[fx.Node], value: fx.Node) -> fx.Node:
         """The parent of the last view on `path`, once the first has the new `value`."""
@@ -198,18 +202,21 @@ class _Functionalizer(Rewriter):
         whole, part = example((view.parent, path[0]))
         if len(path) == 1 and view.op in _WITH_NEW_PARTS and whole.is_complex():
             return call_traced(self, _WITH_NEW_PARTS[view.op], self.read(view.parent), value)
-        if len({(x.dtype, x.is_conj(), x.is_neg()) for x in (whole, *example(list(path)))}) > 1:
-            cause = f"a tensor is changed in place through {view.op}, a view that reinterprets its elements"
+        for op in (self.views[step].op for step in path if self._reinterprets(step)):
+            cause = f"a tensor is changed in place through {op}, a view that reinterprets its elements"
             raise BridgeError(cause, fix="build the new tensor out of place").at(self.origin.get("line"))
         moving = (node for node in reversed(path) if not _is_same_layout(*example((node, self.views[node].parent))))
         steps: list[Any] = [self.views[node] for node in moving if self.views[node].call is not None]
         if not steps:
             return value
         parent = self.read(view.parent)
-        calls = [
-            fx.map_arg((s.call.args, s.call.kwargs), lambda x, s=s: _PARENT if x is s.parent else self.read(x))
-            for s in steps
-        ]
+
+        def arguments(step: Any) -> Any:
+            return fx.map_arg(
+                (step.call.args, step.call.kwargs), lambda x: _PARENT if x is step.parent else self.read(x)
+            )
+
+        calls = [arguments(step) for step in steps]
         if len(path) == 1:
             (_, *rest), kwargs = calls[0]
             if view.op in _SCATTERS:

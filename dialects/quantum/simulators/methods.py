@@ -77,7 +77,7 @@ def require_memory(module: ir.Operation) -> None:
 
 def choose_saved_forms(graph: fx.Graph) -> None:
     """Tell autodiff what to save of each register. That is decided on the graph, before there is any IR."""
-    lives, starts = collections.defaultdict(list), collections.defaultdict(list)
+    lives, starts = (collections.defaultdict[Any, list[Any]](list) for _ in range(2))
     for node in ext.all_nodes(graph) if len(METHODS) > 1 else ():
         op: Any = node.target
         if getattr(op, "namespace", None) == "quantum":
