@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, each child process of the tests would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test pytest round-trips fuzz lint format demo install-check
+.PHONY: test pytest round-trips fuzz lint format docs demo install-check
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -39,6 +39,9 @@ lint: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/installed
+	$(BIN)/python -m scripts.api_reference
 
 demo: .venv/installed
 	$(BIN)/python examples/teleport.py

@@ -2,9 +2,12 @@ import re
 
 import pytest
 
+from scripts import api_reference
 from tests.helpers import ROOT, run_python
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path.name: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 SCRIPTS = {
     name: "\n".join(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)) for name, path in PAGES.items()
 }
@@ -29,4 +32,11 @@ def test_links_lead_somewhere(name):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"docs/([\w-]+\.md)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md"}
+    assert set(re.findall(r"docs/([\w-]+\.md)", PAGES["README.md"].read_text())) == PAGES.keys() - {
+        "README.md",
+        "CONTRIBUTING.md",
+    }
+
+
+def test_the_api_reference_is_current_and_every_public_name_has_a_docstring():
+    assert api_reference.PAGE.read_text() == api_reference.reference(), "run `make docs`"

@@ -177,7 +177,7 @@ def is_transforming() -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether this thread is. torch.export keeps its mode where every thread sees it, but switches it on in its own."""
+    """Whether PyTorch is tracing on this thread, as `torch.export` does, and not merely on another."""
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
         return True
     return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch) and bool(get_proxy_mode())

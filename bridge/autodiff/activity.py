@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 class Activity(NamedTuple):
-    """What reverse mode must know of one value."""
+    """What reverse mode must know of one value: whether a gradient flows through it, and its opaque type."""
 
     is_active: bool = False
     """Whether it depends on an input whose gradient is wanted."""

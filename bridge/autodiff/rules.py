@@ -49,6 +49,7 @@ gradient_rules: dict[OpOverload, GradientRule] = {}
 
 
 def register_opaque_gradient(opaque: OpaqueType, gradient: OpaqueGradient) -> None:
+    """Let gradients pass through values of an opaque type. Each op on it also needs `register_gradient`."""
     opaque_gradients[opaque] = gradient
 
 

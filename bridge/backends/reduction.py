@@ -30,7 +30,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 class Spec(NamedTuple):
-    """The type of a result."""
+    """The `shape` and `dtype` that a primitive's result must have."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -266,7 +266,7 @@ def is_respelled(op: OpOverload) -> bool:
 
 
 def primitive_set() -> list[OpOverload]:
-    """All that a table can be asked for, custom ops apart. One model needs few of them."""
+    """List every op that a backend's table can be asked for, custom ops apart. One model needs few of them."""
     others = {*_equivalents, *DRAWS, *ON_HOST}
     return sorted((op for op in rules if isinstance(op, OpOverload) and op not in others), key=str)
 

@@ -39,5 +39,5 @@ context = CaptureContext()
 
 
 def is_capturing() -> bool:
-    """Whether this thread is inside `bridge.export`, and not inside Dynamo."""
+    """Whether this thread runs a program for `bridge.compile` or `bridge.export` to capture, and not inside Dynamo."""
     return not torch.compiler.is_dynamo_compiling() and context.is_recording

@@ -30,6 +30,8 @@ def _differences(stage: str, first: Mapping[str, int], second: Mapping[str, int]
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
+    """Two recordings side by side, as `compare` returns them. It prints as a report."""
+
     pairs: list[tuple[GraphRecord | None, GraphRecord | None]]
     """The graphs for the same piece of code, side by side; None where a recording has no such graph."""
 

@@ -50,7 +50,7 @@ totals = Statistics()
 
 
 def statistics() -> Statistics:
-    """A snapshot. Subtract an earlier one to measure a piece of code."""
+    """Return what the backend has done so far. Subtract an earlier result to measure a piece of code."""
     return dataclasses.replace(totals)
 
 

@@ -55,7 +55,10 @@ def _dump(graph: GraphFolder, target: str, program: Program, wanted: Sequence[bo
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """`options` are those of `bridge.compile`. With inputs on the registered device, `target` defaults to its own."""
+    """Compile one of Dynamo's graphs; `torch.compile` calls this for `backend="bridge"`.
+
+    `options` are those of `bridge.compile`. With inputs on the registered device, `target` defaults to its own.
+    """
     if mode is not None:
         raise BridgeError(f"the bridge backend has no mode {mode!r}", fix="leave out mode=")
     given, (lifted, attributes) = dict(options or {}), with_attributes_as_inputs(module)

@@ -26,6 +26,8 @@ _GUARD_LINE = re.compile(r"#\s+(\S+\.py):(\d+) in ")
 
 @dataclasses.dataclass
 class GraphRecord:
+    """What a recording holds of one graph: where it starts and ends, why Dynamo cut it there, and its ops."""
+
     folder: str
     backend: str
     function: str

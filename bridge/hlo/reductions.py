@@ -16,6 +16,7 @@ _ON_BOOL = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 
 def extreme(dtype: torch.dtype, *, largest: bool) -> Number:
+    """Return the `largest` value of a dtype, or else the least. For floats these are the infinities."""
     if dtype is torch.bool:
         return largest
     if dtype.is_floating_point:
@@ -31,7 +32,7 @@ def identity(name: str, dtype: torch.dtype) -> Number:
 
 
 def combine(name: str, a: Tensor, b: Tensor) -> Tensor:
-    """`binary`, with PyTorch's meaning for arithmetic on bools."""
+    """Build `binary(name, a, b)`, with PyTorch's meaning for arithmetic on bools."""
     return binary(_ON_BOOL.get(name, name) if a.dtype is torch.bool else name, a, b)
 
 
@@ -63,7 +64,7 @@ def dot(
     contract: tuple[Sequence[int], Sequence[int]],
     batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
 ) -> Tensor:
-    """A contraction. The result has the batch dimensions, then the rest of `a`'s, then the rest of `b`'s."""
+    """Contract two tensors. The result has the batch dimensions, then the rest of `a`'s, then the rest of `b`'s."""
     shapes = a.shape, b.shape
     shape = [shapes[0][dim] for dim in batch[0]]
     for side in (0, 1):

@@ -17,6 +17,7 @@ Body = Callable[..., Sequence[Tensor]]
 
 
 def results_of(op: ir.Operation) -> list[Tensor]:
+    """Wrap each result of an op as a `Tensor`."""
     return [Tensor(result) for result in op.results]
 
 
@@ -28,11 +29,15 @@ def fill_region(region: ir.Region, types: Sequence[ir.Type], body: Body) -> None
 
 
 def scalar_region(region: ir.Region, dtypes: Sequence[torch.dtype], body: Body) -> None:
+    """Give `region` one block that returns `body(*scalars)`, for 0-d tensors of these dtypes."""
     fill_region(region, [tensor_type((), dtype) for dtype in dtypes], body)
 
 
 def elementwise(compute: Callable[..., Tensor], xs: Sequence[Tensor]) -> Tensor:
-    """`compute(*xs)`, all of one type, for code that needs static shapes, as CHLO's does. It must not loop."""
+    """Build `compute(*xs)` for tensors of one type, even if their sizes are dynamic and it needs static ones.
+
+    CHLO's ops do. `compute` must work element by element, and must not loop.
+    """
     if xs[0].type.has_static_shape:
         return compute(*xs)
     op = create_op("map", [xs[0].type], xs, regions=1, dimensions=range(xs[0].ndim))

@@ -27,17 +27,19 @@ from bridge.hlo.tensor import (
 
 
 def with_size(shape: Shape, dim: int, size: Size) -> tuple[Size, ...]:
+    """Return `shape` with `size` at `dim`."""
     return (*shape[:dim], size, *shape[dim + 1 :])
 
 
 def iota(shape: Shape, dim: int = 0, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Each element's index along `dim`."""
+    """Build a tensor of `shape` that holds each element's index along `dim`."""
     if is_static(shape):
         return create("iota", tensor_type(shape, dtype), [], iota_dimension=dim)
     return create("dynamic_iota", tensor_type(shape, dtype), [size_vector(shape)], iota_dimension=dim)
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """Give `x` a shape with as many elements. No size may be -1."""
     result = tensor_type(shape, x.dtype)
     if is_static(shape):
         return x if result == x.type else create("reshape", result, [x])
@@ -45,11 +47,13 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    """Insert a dimension of size 1 at `dim`, counted from the front."""
     shape = x.shape
     return reshape(x, (*shape[:dim], 1, *shape[dim:]))
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Permute the dimensions: dimension k of the result is dimension `order[k]` of `x`."""
     if list(order) == list(range(x.ndim)):
         return x
     shape = x.shape
@@ -57,6 +61,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def reverse(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Flip `x` along `dims`."""
     return create("reverse", x.type, [x], dimensions=dims)
 
 
@@ -79,7 +84,7 @@ def slice(x: Tensor, starts: Shape, sizes: Shape, steps: Sequence[int] | None = 
 
 
 def narrow(x: Tensor, dim: int, start: Size, size: Size, step: int = 1) -> Tensor:
-    """`slice` along one dimension."""
+    """Take `size` elements from `start` along one dimension, as `slice` does."""
     steps = [step if k == dim else 1 for k in range(x.ndim)]
     return slice(x, with_size([0] * x.ndim, dim, start), with_size(x.shape, dim, size), steps)
 
@@ -91,10 +96,12 @@ def pick(x: Tensor, dim: int, index: Size) -> Tensor:
 
 
 def update_slice(x: Tensor, update: Tensor, starts: Shape) -> Tensor:
+    """Return `x` with `update` written at `starts`. StableHLO clamps those so that it fits."""
     return create("dynamic_update_slice", x.type, [x, update, *(as_tensor(start, torch.int64) for start in starts)])
 
 
 def concatenate(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one dtype along `dim`, as `torch.cat` does."""
     if len(parts) == 1:
         return parts[0]
     shape = with_size(parts[0].shape, dim, builtins.sum(part.shape[dim] for part in parts))
@@ -102,6 +109,7 @@ def concatenate(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def stack(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one type along a new dimension `dim`."""
     return concatenate([unsqueeze(part, dim) for part in parts], dim)
 
 

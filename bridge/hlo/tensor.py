@@ -31,6 +31,7 @@ class Spec:
 
     @property
     def type(self) -> ir.Type:
+        """The MLIR tensor type."""
         return tensor_type(self.shape, self.dtype)
 
 
@@ -57,14 +58,17 @@ class Tensor:
 
     @property
     def type(self) -> ir.Type:
+        """The MLIR tensor type."""
         return self.value.type
 
     @property
     def dtype(self) -> torch.dtype:
+        """The elements' type, as PyTorch names it."""
         return torch_dtype(self.value.type.element_type)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return self.value.type.rank
 
     @property
@@ -110,11 +114,13 @@ class Scalar(Tensor):
 
 
 def tensor_type(shape: Shape, dtype: torch.dtype) -> ir.Type:
+    """Return the MLIR type of a tensor. Each size that is no int becomes `?`."""
     sizes = [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in shape]
     return ir.RankedTensorType.get(sizes, element_type(dtype))
 
 
 def is_static(shape: Shape) -> bool:
+    """Whether every size is known at compile time."""
     return all(isinstance(size, int) for size in shape)
 
 
@@ -124,6 +130,7 @@ def is_one(size: Size) -> bool:
 
 
 def numel(shape: Shape) -> Size:
+    """Return the product of the sizes."""
     return math.prod(shape)
 
 
@@ -145,7 +152,7 @@ def attribute(value: Any) -> ir.Attribute:
 def create_op(
     name: str, results: Sequence[ir.Type], operands: Sequence[Any], regions: int = 0, **attributes: Any
 ) -> ir.Operation:
-    """Any op at the insertion point. A name with no dialect is StableHLO's."""
+    """Build any op at the insertion point. A name with no dialect is StableHLO's, and keywords are attributes."""
     return ir.Operation.create(
         name if "." in name else f"stablehlo.{name}",
         results=list(results),
@@ -156,7 +163,7 @@ def create_op(
 
 
 def create(name: str, result: ir.Type, operands: Sequence[Tensor], **attributes: Any) -> Tensor:
-    """Any op that has one result and no region."""
+    """Build any op that has one result and no region, as `create_op` does, and return that result."""
     return Tensor(create_op(name, [result], operands, **attributes).result)
 
 
@@ -176,7 +183,7 @@ def _elements(tensor: torch.Tensor) -> ir.Attribute:
 
 
 def constant(value: Number | Sequence[Any] | np.ndarray | torch.Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A constant. With no `dtype`, Python's numbers keep their 64 bits."""
+    """Build a constant from a number, a list, an array or a tensor. With no `dtype`, numbers keep their 64 bits."""
     exact = _host_tensor(value, dtype)
     if exact.is_complex():  # MLIR's Python bindings cannot read a complex attribute back.
         return make_complex(constant(exact.real), constant(exact.imag))
@@ -197,6 +204,7 @@ def constant_value(x: Tensor) -> np.ndarray | None:
 
 
 def full(shape: Shape, value: Operand, dtype: torch.dtype) -> Tensor:
+    """Build a tensor of `shape` and `dtype`, filled with a number or a 0-d tensor."""
     if isinstance(value, Tensor) or not is_static(shape) or not shape or 0 in shape or dtype.is_complex:
         return broadcast_to(as_tensor(value, dtype), shape)
     raw = to_numpy(_host_tensor(value, dtype)).reshape(1)
@@ -208,11 +216,12 @@ def full(shape: Shape, value: Operand, dtype: torch.dtype) -> Tensor:
 
 
 def as_tensor(x: Operand, dtype: torch.dtype) -> Tensor:
+    """Convert a tensor to `dtype`, or make a constant of a number."""
     return convert(x, dtype) if isinstance(x, Tensor) else constant(x, dtype)
 
 
 def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`."""
+    """Convert to `dtype`, as `x.to(dtype)` does."""
     if x.dtype == dtype:
         return x
     if dtype is torch.bool:
@@ -255,10 +264,12 @@ def broadcast_in_dim(x: Tensor, shape: Shape, dims: Sequence[int]) -> Tensor:
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    """Broadcast `x` to `shape`, with the last dimensions aligned, as in PyTorch."""
     return broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
 def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
+    """Return the shape that these broadcast to. They are taken to be compatible."""
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     return tuple(next((size for size in sizes if not is_one(size)), 1) for sizes in zip(*padded, strict=True))
@@ -282,12 +293,13 @@ def unary(name: str, x: Tensor) -> Tensor:
 
 
 def binary(name: str, a: Operand, b: Operand) -> Tensor:
+    """Build the elementwise op `name`, such as `add`. The operands broadcast, and a number takes the other's dtype."""
     left, right = _aligned([a, b])
     return create(name, left.type, [left, right])
 
 
 def compare(direction: str, a: Operand, b: Operand) -> Tensor:
-    """`direction` is EQ, NE, LT, LE, GT or GE."""
+    """Compare element by element, which gives bools. `direction` is EQ, NE, LT, LE, GT or GE."""
     left, right = _aligned([a, b])
     direction_attribute = stablehlo.ComparisonDirectionAttr.get(direction)
     return create("compare", _like(left, torch.bool), [left, right], comparison_direction=direction_attribute)
@@ -301,9 +313,11 @@ def select(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 
 def make_complex(real: Operand, imaginary: Operand) -> Tensor:
+    """Build a complex tensor from its parts, which broadcast."""
     left, right = _aligned([real, imaginary])
     return create("complex", _like(left, left.dtype.to_complex()), [left, right])
 
 
 def conjugate(x: Tensor) -> Tensor:
+    """Return the complex conjugate. A real tensor comes back as it is."""
     return make_complex(unary("real", x), -unary("imag", x)) if x.dtype.is_complex else x

@@ -50,7 +50,7 @@ def deeper_recursion(frames: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def mlir_context() -> Iterator[ir.Context]:
-    """Hold the context. All IR is read and written inside this."""
+    """Enter the process's one MLIR context, under its lock. All IR is read and written inside this."""
     with (
         compiler_lock,
         deeper_recursion(_FRAMES_FOR_PASSES),
@@ -66,6 +66,7 @@ def location(where: SourceLine | None) -> ir.Location:
 
 
 def source_line(loc: ir.Location) -> SourceLine | None:
+    """Return the user's file and line in an op's location, or None if it has none."""
     if isinstance(loc, ir.FileLineColLoc):
         return SourceLine(loc.filename, loc.start_line)
     if isinstance(loc, ir.NameLoc):
@@ -90,7 +91,7 @@ def located(where: SourceLine | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def before(op: ir.Operation) -> Iterator[None]:
-    """Build in front of `op`, on behalf of its source line."""
+    """A context in which new ops go in front of `op`, and get its source line."""
     with ir.InsertionPoint(op), located(source_line(op.location)):
         yield
 

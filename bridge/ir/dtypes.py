@@ -36,6 +36,7 @@ _BY_MLIR_NAME = {name: dtype for dtype, (name, _) in _NAMES.items()}
 
 @functools.cache
 def element_type(dtype: torch.dtype) -> ir.Type:
+    """Return the MLIR type for a dtype. Raises `BridgeError` if StableHLO has none."""
     if dtype not in _NAMES:
         raise BridgeError(f"{dtype} is not supported", fix="convert the tensor to a standard dtype")
     return ir.Type.parse(_NAMES[dtype][0])
@@ -43,6 +44,7 @@ def element_type(dtype: torch.dtype) -> ir.Type:
 
 @functools.cache
 def torch_dtype(element: ir.Type) -> torch.dtype:
+    """Return the dtype for an MLIR element type. Raises `BridgeError` if PyTorch has none."""
     if str(element) not in _BY_MLIR_NAME:
         raise BridgeError(f"PyTorch has no dtype for {element}", fix=f"use one of {', '.join(_BY_MLIR_NAME)}")
     return _BY_MLIR_NAME[str(element)]

@@ -25,6 +25,7 @@ def walk(root: ir.Operation) -> list[ir.Operation]:
 
 
 def operations(block: ir.Block) -> list[ir.Operation]:
+    """List the ops directly in `block`. They may be erased while the list is gone over."""
     return [view.operation for view in block.operations]
 
 
@@ -49,7 +50,7 @@ def producer(value: ir.Value) -> ir.Operation | None:
 
 
 def users(value: ir.Value) -> list[ir.Operation]:
-    """One op for each use of `value`."""
+    """List the ops that use `value`, one for each use."""
     return [use.owner.operation for use in value.uses]
 
 
@@ -71,6 +72,7 @@ def dialects_in(module: ir.Operation) -> set[str]:
 
 
 def main_function(module: ir.Operation) -> ir.Operation:
+    """Return a module's entry point. Raises `BridgeError` if it defines no `main`."""
     for op in operations(module.regions[0].blocks[0]):
         if op.name == "func.func" and op.attributes["sym_name"].value == "main" and len(op.regions[0].blocks):
             return op

@@ -159,6 +159,7 @@ def allocate(count: int, dtype: torch.dtype) -> Pointer:
 
 
 def variable(initial: Operand) -> Variable:
+    """Make a `Variable` that starts at `initial`, and has its type."""
     value = as_value(initial)
     created = Variable(_reserve(value.type, 1), value.type)
     created.set(value)
@@ -177,6 +178,7 @@ def loop(first: Value | int, stop: Value | int | None = None, step: Value | int 
 
 @contextlib.contextmanager
 def repeat_while(test: Callable[[], Value]) -> Iterator[None]:
+    """`with repeat_while(test):` is `while test():`. The test gives a scalar bool."""
     op = scf.WhileOp([], [])
     with ir.InsertionPoint(op.before.blocks.append()):
         scf.ConditionOp(test().ir, [])
@@ -187,6 +189,7 @@ def repeat_while(test: Callable[[], Value]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """`with when(condition):` is `if condition:`, for a scalar bool."""
     op = ir.Operation.create("scf.if", operands=[condition.ir], regions=2)
     with ir.InsertionPoint(op.regions[0].blocks.append()):
         yield

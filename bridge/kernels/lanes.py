@@ -11,11 +11,12 @@ _PERMUTES = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
 
 
 def vector_bytes() -> int:
-    """The width of this CPU's vectors."""
+    """Return the width of this CPU's vectors, in bytes."""
     return {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
 
 
 def vector_sum(x: Value) -> Value:
+    """Add up a vector's lanes, in any order."""
     adding, unordered = ir.Attribute.parse("#vector.kind<add>"), ir.Attribute.parse("#arith.fastmath<reassoc>")
     return Value(emit("vector.reduction", value_type(x.dtype), x.ir, kind=adding, fastmath=unordered))
 

@@ -74,21 +74,26 @@ class Value:
 
     @property
     def ir(self) -> Any:
+        """The MLIR value."""
         return self._value
 
     @property
     def type(self) -> Any:
+        """The MLIR type."""
         return self._value.type
 
     @property
     def lanes(self) -> int | None:
+        """A vector's length; None for a number."""
         return self.type.shape[0] if isinstance(self.type, ir.VectorType) else None
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the number or of each lane, as PyTorch names it."""
         return torch_dtype(self.type.element_type if self.lanes else self.type)
 
     def to(self, dtype: torch.dtype) -> Value:
+        """Convert to `dtype`, as a cast in C does."""
         source = self.dtype
         if source == dtype:
             return Value(self.ir)
@@ -135,16 +140,20 @@ class Variable(Value):
 
     @property
     def ir(self) -> Any:
+        """The MLIR value of a new read."""
         return emit("llvm.load", self._type, self._address)
 
     @property
     def type(self) -> Any:
+        """The MLIR type of what it holds."""
         return self._type
 
     def get(self) -> Value:
+        """Read it once, so that later changes do not reach the result."""
         return Value(self.ir)
 
     def set(self, value: Operand) -> None:
+        """Store a new value, in the variable's own type."""
         emit("llvm.store", None, _as_value(value, self.dtype, self.lanes).ir, self._address)
 
 
@@ -165,10 +174,12 @@ def constant(value: int | float | Sequence[int | float], dtype: torch.dtype | No
 
 
 def as_value(value: Operand) -> Value:
+    """Make a constant of a Python number, or read a `Variable`."""
     return Value(value.ir) if isinstance(value, Value) else constant(value)
 
 
 def splat(value: Value, lanes: int) -> Value:
+    """Make a vector that has one number in all its `lanes`."""
     return Value(emit("vector.broadcast", value_type(value.dtype, lanes), value.ir))
 
 
@@ -186,28 +197,33 @@ def _matched(*operands: Operand, lanes: int | None = None) -> list[Value]:
 
 
 def select(condition: Value, a: Operand, b: Operand) -> Value:
+    """Return `a` where `condition` holds, and else `b`. Both are computed."""
     chosen, other = _matched(a, b, lanes=condition.lanes)
     return Value(emit("arith.select", chosen.type, condition.ir, chosen.ir, other.ir))
 
 
 def minimum(a: Value, b: Operand) -> Value:
+    """Return the smaller of the two, lane by lane; `b` if either is NaN."""
     return select(a < b, a, b)
 
 
 def maximum(a: Value, b: Operand) -> Value:
+    """Return the larger of the two, lane by lane; `b` if either is NaN."""
     return select(a > b, a, b)
 
 
 def unary(name: str, x: Value) -> Value:
-    """An op of MLIR's `math` dialect, such as sqrt, sin or exp."""
+    """Apply an op of MLIR's `math` dialect, such as sqrt, sin or exp."""
     return Value(emit(f"math.{name}", x.type, x.ir))
 
 
 def count_ones(x: Value) -> Value:
+    """Count the set bits of an integer."""
     return unary("ctpop", x)
 
 
 def trailing_zeros(x: Value) -> Value:
+    """Count the zero bits below an integer's lowest set bit."""
     return unary("cttz", x)
 
 
@@ -220,13 +236,16 @@ class Pointer:
 
     @staticmethod
     def at(address: Value, dtype: torch.dtype) -> Pointer:
+        """Make a pointer from an int64 address."""
         return Pointer(emit("llvm.inttoptr", pointer_type(), address.ir), dtype)
 
     @property
     def address(self) -> Value:
+        """The address, as an int64."""
         return Value(emit("llvm.ptrtoint", value_type(torch.int64), self.ir))
 
     def view(self, dtype: torch.dtype) -> Pointer:
+        """Return the same address, as a pointer to elements of `dtype`."""
         return Pointer(self.ir, dtype)
 
     def __add__(self, offset: Value | int) -> Pointer:

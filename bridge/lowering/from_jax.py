@@ -17,7 +17,10 @@ from bridge.ir.walk import blocks, main_function, operations, replace, walk
 
 
 def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hlo.Tensor]:
-    """The flat results of `function`, which gets a JAX array for each `hlo.Tensor`. Shapes must be static."""
+    """Inline a JAX function, which gets an array for each `hlo.Tensor`, and return its flat results.
+
+    Shapes must be static.
+    """
     leaves, spec = pytree.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, hlo.Tensor)]
     if not all(tensor.type.has_static_shape for tensor in tensors):

@@ -9,5 +9,5 @@ drawers: dict[str, Callable[[Any, str], Any]] = {}
 
 
 def register_drawer(dialect: str, draw: Callable[[Any, str], Any]) -> None:
-    """`draw(exported, stage)` returns something to print, which has a method `save(path)`."""
+    """Serve `hlo-bridge draw`: `draw(exported, stage)` returns something to print, which has `save(path)`."""
     drawers[dialect] = draw

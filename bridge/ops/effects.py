@@ -89,13 +89,13 @@ def mix(state: hlo.Tensor) -> hlo.Tensor:
 
 
 def random_bits(shape: hlo.Shape) -> hlo.Tensor:
-    """Fresh random int64 values."""
+    """Build a tensor of `shape` with fresh random int64 values."""
     (key,) = build_op(_draw, [hlo.tensor_type((), torch.int64)])
     return mix(key + hlo.reshape(hlo.iota([hlo.numel(shape)]), shape) * STRIDE) if shape else key
 
 
 def random_uniform(shape: hlo.Shape, dtype: torch.dtype = torch.float64) -> hlo.Tensor:
-    """Fresh random values in [0, 1)."""
+    """Build a tensor of `shape` and `dtype` with fresh random values in [0, 1)."""
     bits = _SIGNIFICAND_BITS[dtype]
     wide = torch.float64 if dtype is torch.float64 else torch.float32
     return hlo.convert(hlo.convert(random_bits(shape) >> (64 - bits), wide) * 2.0**-bits, dtype)

@@ -43,21 +43,25 @@ class OpaqueType:
 
     @property
     def noun(self) -> str:
+        """The name without the dialect, as messages use it."""
         return self.name.partition(".")[2]
 
     def load(self) -> None:
+        """Define the type in the MLIR context, unless that is done."""
         if not self._loaded:
             with extending(self.name.partition(".")[0]), ir.InsertionPoint(irdl.type_(self.noun).body):
                 irdl.parameters([irdl.any() for _ in self.parameters], list(self.parameters))
             self._loaded = True
 
     def get(self, *parameters: int | ir.Type) -> ir.Type:
+        """Return the MLIR type with these parameters."""
         self.load()
         attributes = [hlo.attribute(p) if isinstance(p, int) else ir.TypeAttr.get(p) for p in parameters]
         return ir.DynamicType.get(self.name, attributes)
 
 
 def opaque_kind(kind: ir.Type) -> OpaqueType | None:
+    """Return the `OpaqueType` that an MLIR type belongs to, or None for any other type."""
     if isinstance(kind, ir.RankedTensorType):
         return None
     try:
@@ -73,16 +77,18 @@ def type_parameters(kind: ir.Type) -> list[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Opaque:
-    """A value of an opaque type."""
+    """An IR value of an opaque type, as a verifier or a lowering gets it."""
 
     value: ir.Value
 
     @property
     def type(self) -> ir.Type:
+        """Its MLIR type, with the parameters."""
         return self.value.type
 
     @property
     def kind(self) -> OpaqueType:
+        """The `OpaqueType` that it belongs to."""
         return opaque_types[ir.DynamicType(self.type).type_name]
 
 

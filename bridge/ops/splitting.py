@@ -11,10 +11,10 @@ SPLIT = "bridge.split"  # On a reshape that changes nothing: the dimension along
 
 
 def device_count(module: ir.Operation) -> int:
-    """Over how many devices a `lower` pass should split its state. 1 unless the target is `Mesh(split="state")`."""
+    """Return over how many devices a `lower` pass should split its state: 1, unless on `Mesh(split="state")`."""
     return module.attributes[DEVICES].value if DEVICES in module.attributes else 1
 
 
 def split_over_devices(x: hlo.Tensor, dim: int) -> hlo.Tensor:
-    """`x`, of which each device is to hold an equal stretch along `dim`. XLA's partitioner works out the rest."""
+    """Mark `x` so that each device holds an equal stretch along `dim`. XLA's partitioner works out the rest."""
     return hlo.create("reshape", x.type, [x], **{SPLIT: dim})

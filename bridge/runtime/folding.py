@@ -45,6 +45,6 @@ def _tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 
 
 def evaluate(op: ir.Operation, inputs: Mapping[ir.Value, np.ndarray]) -> list[np.ndarray]:
-    """The results of a StableHLO op with static types, given every value that it uses from outside itself."""
+    """Compute now the results of a StableHLO op with static types, given every value that it uses from outside."""
     tensors = [_tensor(array, torch_dtype(value.type.element_type)) for value, array in inputs.items()]
     return [to_numpy(result) for result in _compiled(_outlined(op, list(inputs)))(tensors)]

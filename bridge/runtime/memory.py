@@ -43,6 +43,7 @@ def release_free_memory() -> None:
 
 
 def format_bytes(count: int) -> str:
+    """Write a size for a message, such as `1.5 GiB`."""
     power = max(count.bit_length() - 1, 0)
     if power // 10 >= len(_UNITS):
         return f"2^{power} bytes"
@@ -50,7 +51,7 @@ def format_bytes(count: int) -> str:
 
 
 def require_memory(count: int, subject: str, fix: str) -> None:
-    """Raise if `subject` needs more bytes than this machine has."""
+    """Raise `BridgeError` if `subject` needs more bytes than this process may use."""
     if count > machine_memory():
         cause = f"{subject} needs {format_bytes(count)}, but this machine has {format_bytes(machine_memory())}"
         raise BridgeError(cause, fix=fix)

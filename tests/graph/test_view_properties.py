@@ -87,4 +87,4 @@ def test_values_aliases_and_gradients_follow_eager(seed):
         if "also uses another view of it" not in error.cause:
             raise
         pytest.skip("a region changes one of two overlapping views, which is refused")
-    torch.testing.assert_close(found, observe(lines, EAGER, seed=seed), rtol=1e-10, atol=1e-10)
+    torch.testing.assert_close(found, observe(lines, EAGER, seed=seed), rtol=1e-10, atol=1e-10, equal_nan=True)

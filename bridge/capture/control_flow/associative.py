@@ -28,7 +28,11 @@ _STRAIGHT_LEVELS = 2
 
 
 def associative_scan(combine: Callable[[Tree, Tree], Tree], xs: Tree, dim: int = 0, reverse: bool = False) -> Tree:
-    """Along `dim` of a pytree of tensors: `x0`, `combine(x0, x1)`, `combine(combine(x0, x1), x2)` and so on."""
+    """Combine each prefix along `dim` of a pytree of tensors: `x0`, `combine(x0, x1)` and so on, as one loop.
+
+    With `reverse` it starts from the end. `combine` must keep the structure, shapes and dtypes, or it raises
+    `BridgeError`.
+    """
     leaves, spec = pytree.tree_flatten(xs)
     if not leaves or not all(isinstance(x, Tensor) and -x.ndim <= dim < x.ndim for x in leaves):
         raise BridgeError(f"associative_scan needs tensors that have a dimension {dim}", fix="check xs and dim")

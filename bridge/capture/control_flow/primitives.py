@@ -167,7 +167,11 @@ _CARRY_CHANGED = "the loop's carry starts as {} but the body returns {}"
 
 
 def while_loop(test: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """`while test(carry): carry = body(carry)`, decided at run time. `carry` is a pytree; numbers become tensors."""
+    """`while test(carry): carry = body(carry)`, decided at run time.
+
+    `carry` is a pytree; numbers become tensors. Raises `BridgeError` if the body changes its structure, shapes or
+    dtypes.
+    """
     model = start, structure = _flatten(carry, "the carry")
     counts = [type(leaf) is int and not in_foreign_trace() for leaf in pytree.tree_leaves(carry) if leaf is not None]
 

@@ -31,7 +31,7 @@ def as_counter(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def exact_value(tensor: torch.Tensor) -> torch.Tensor:
-    """In double precision, a value that was computed from a loop's counter and numbers. Any other tensor as it is."""
+    """Return in double precision a value that was computed from a loop's counter and numbers; any other as it is."""
     exact = getattr(tensor, _EXACT, None)
     return tensor if exact is None else exact
 
