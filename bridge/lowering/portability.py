@@ -8,15 +8,14 @@ from torch_mlir import ir
 
 from bridge import hlo
 from bridge.adapters.mlir import stablehlo
-from bridge.ir.context import before
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import replace, walk
+from bridge.ir.patterns import Conversion, convert_ops
 
 _WINDOW_ATTRIBUTES = ("window_dimensions", "window_strides", "window_dilations", "base_dilations")
 
 
 def _is_dynamic_pooling(op: ir.Operation) -> bool:
-    if op.name != "stablehlo.reduce_window" or len(op.results) != 1 or op.result.type.has_static_shape:
+    if len(op.results) != 1 or op.result.type.has_static_shape:
         return False
     window = list(op.attributes["window_dimensions"])
     return len(window) in (4, 5) and window[:2] == [1, 1] and window[-1] > 1
@@ -74,19 +73,14 @@ def _without_reshape(op: ir.Operation) -> hlo.Tensor:
     return hlo.create("gather", op.result.type, operands, dimension_numbers=numbers, slice_sizes=window)
 
 
+_CONVERSIONS: dict[str, Conversion] = {
+    "shape.shape_of": lambda op: [hlo.size_vector(hlo.Tensor(op.operands[0]).shape).value],
+    "stablehlo.reduce_window": lambda op: [_with_channels_last(op).value] if _is_dynamic_pooling(op) else None,
+    "stablehlo.dynamic_reshape": lambda op: None if op.result.type.has_static_shape else [_without_reshape(op).value],
+}
+
+
 @register_pass("portable-dynamic-ops")
 def portable_dynamic_ops(module: ir.Operation) -> None:
     """Rewrite dynamic reshapes and pooling, and the `shape.shape_of` that CHLO's expansions use."""
-    for op in walk(module):
-        if op.name == "shape.shape_of":
-            with before(op):
-                sizes = hlo.size_vector(hlo.Tensor(op.operands[0]).shape)
-            replace(op, [sizes.value])
-        elif _is_dynamic_pooling(op):
-            with before(op):
-                pooled = _with_channels_last(op)
-            replace(op, [pooled.value])
-        elif op.name == "stablehlo.dynamic_reshape" and not op.result.type.has_static_shape:
-            with before(op):
-                reshaped = _without_reshape(op)
-            replace(op, [reshaped.value])
+    convert_ops(module, _CONVERSIONS)

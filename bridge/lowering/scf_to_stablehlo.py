@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch_mlir import ir
@@ -10,10 +10,10 @@ from torch_mlir import ir
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.graph.regions import region_ops
-from bridge.ir.context import before
 from bridge.ir.dtypes import torch_dtype
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import replace, set_operands, terminator, walk
+from bridge.ir.patterns import Conversion, convert_ops
+from bridge.ir.walk import set_operands, terminator
 
 
 def as_tensor(value: ir.Value) -> hlo.Tensor:
@@ -54,8 +54,15 @@ def _index_cast(op: ir.Operation) -> list[ir.Value]:
     return [hlo.convert(as_tensor(op.operands[0]), dtype).value]
 
 
+def _retype_counter(loop: ir.Operation) -> None:
+    """Make a loop's counter a 0-d tensor, before the ops that use it are converted."""
+    counter = loop.regions[0].blocks[0].arguments[0]
+    kind = ir.IntegerType.get_signless(64) if isinstance(counter.type, ir.IndexType) else counter.type
+    counter.set_type(ir.RankedTensorType.get([], kind))
+
+
 # MLIR's canonicalizer turns some scf ops into `arith.constant` and `arith.select`.
-_CONVERSIONS: dict[str, Callable[[ir.Operation], list[ir.Value]]] = {
+_CONVERSIONS: dict[str, Conversion] = {
     "tensor.extract": _same_value,
     "tensor.from_elements": _same_value,
     "arith.constant": _constant,
@@ -67,14 +74,6 @@ _CONVERSIONS: dict[str, Callable[[ir.Operation], list[ir.Value]]] = {
 @register_pass("scf-to-stablehlo")
 def scf_to_stablehlo(module: ir.Operation) -> None:
     """Replace the `scf` ops, and the scalars that steer them, by StableHLO's."""
-    conversions = _CONVERSIONS | {name: convert for op in region_ops.values() for name, convert in op.ir_ops.items()}
-    ops = [op for op in walk(module) if op.name in conversions]
-    for op in ops:
-        if op.name == "scf.for":
-            counter = op.regions[0].blocks[0].arguments[0]
-            kind = ir.IntegerType.get_signless(64) if isinstance(counter.type, ir.IndexType) else counter.type
-            counter.set_type(ir.RankedTensorType.get([], kind))
-    for op in ops:
-        with before(op):
-            converted = conversions[op.name](op)
-        replace(op, converted)
+    convert_ops(module, {"scf.for": _retype_counter})
+    own = {name: convert for op in region_ops.values() for name, convert in op.ir_ops.items()}
+    convert_ops(module, {**_CONVERSIONS, **own})

@@ -126,6 +126,15 @@ def test_rows_read_and_written_at_the_counter():
     assert_same_gradients(program, randn(5, 3), randn(3))
 
 
+def test_a_scan_over_a_trained_weight_from_a_zero_carry():
+    layer, xs = torch.nn.Linear(3, 3).double(), randn(4, 3).detach()
+    compiled = bridge.compile(lambda xs: scan(lambda h, x: (layer(h + x).tanh(), h * 1), xs.new_zeros(3), xs)[0])
+    h = xs.new_zeros(3)
+    for x in xs:
+        h = layer(h + x).tanh()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (compiled(xs), h)))
+
+
 def test_the_backward_loop_of_a_scan_does_no_work_on_whole_stacks():
     def program(xs):
         return scan(lambda h, x: ((h * x).sin(), h + 1), torch.ones(3), xs)[1]

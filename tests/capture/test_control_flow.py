@@ -274,3 +274,14 @@ def test_mistakes_name_the_line(program, message):
     with pytest.raises(bridge.BridgeError, match=message) as caught:
         bridge.export(program, (torch.ones(2),))
     assert "lambda x:" in blamed_code(caught.value)
+
+
+def elif_chain(x, k, length):
+    return x if k == length else bridge.cond(x < k, lambda: x * 0 - k, lambda: elif_chain(x, k + 1, length))
+
+
+def test_a_long_elif_chain_and_the_limit_of_nesting():
+    compiled = bridge.compile(lambda x: elif_chain(x, 0, 20))
+    assert [compiled(torch.tensor(x)) for x in (0.5, 18.5, 25.0)] == [-1, -19, 25]
+    with pytest.raises(bridge.BridgeError, match="nest more than 128 deep"):
+        bridge.export(lambda x: elif_chain(x, 0, 500), (torch.ones(()),))

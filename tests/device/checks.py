@@ -275,5 +275,7 @@ def outcome(check):
 if __name__ == "__main__":
     warnings.simplefilter("error", bridge.BridgeWarning)
     torch.ones(1, requires_grad=True).sum().backward()  # Autograd now has no thread for a later device.
+    with pytest.raises(bridge.BridgeError, match="not a name for a device"):
+        bridge.register_device("XYZ")  # That must leave room for another.
     bridge.register_device("xyz")
     print(json.dumps({name: outcome(CHECKS[name]) for name in sys.argv[1:] or CHECKS}))

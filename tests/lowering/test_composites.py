@@ -68,3 +68,10 @@ def test_entries_that_name_nothing_are_reported():
         bridge.export(torch.sin, (torch.ones(2),), keep_whole=["aten.gelo"])
     with pytest.raises(bridge.BridgeError, match="cannot be kept whole"):
         bridge.compile(torch.sin, keep_whole=[functional.gelu])
+
+
+def test_an_attribute_too_large_for_the_ir_is_left_out():
+    module = torch.nn.Linear(2, 2)
+    module.seed = 2**70
+    compiled = assert_matches_eager(torch.nn.Sequential(module), torch.ones(2), keep_whole=[torch.nn.Linear])
+    assert "in_features = 2" in compiled.mlir()

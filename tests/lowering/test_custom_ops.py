@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import torch
 from torch import Tensor
 
 import bridge
-from bridge import hlo, kernels
+from bridge import ext, hlo, kernels
 from tests.helpers import assert_matches_eager, blamed_code, filecheck
 
 calls_back = pytest.mark.filterwarnings("ignore::bridge.errors.CallbackWarning")
@@ -206,3 +207,17 @@ def test_the_verifier_catches_an_edit():
         text = bridge.export(lambda x: record(x, "tag"), (torch.ones(2),)).mlir()
     with pytest.raises(bridge.BridgeError, match="attribute tag"):
         bridge.parse(text.replace('"tag"', "3"))
+
+
+@pytest.mark.parametrize("keeps_values", [False, True])
+def test_a_pass_that_may_change_a_differentiated_program_warns(keeps_values):
+    @bridge.register_pass("negate-twice", replace=True, keeps_values=keeps_values)
+    def negate_twice(module):
+        for op in (op for op in ext.walk(module) if op.name == "stablehlo.sine"):
+            with ext.before(op):
+                ext.replace(op, [(-hlo.unary("sine", -hlo.Tensor(op.operands[0]))).value])
+
+    x = torch.tensor(0.7, requires_grad=True)
+    with contextlib.nullcontext() if keeps_values else pytest.warns(bridge.GradientWarning, match="negate-twice"):
+        bridge.compile(torch.sin, passes=[negate_twice])(x).backward()
+    torch.testing.assert_close(x.grad, x.detach().cos())
