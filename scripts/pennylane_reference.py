@@ -33,6 +33,8 @@ NAMES = {
     "rxx": "IsingXX",
     "ryy": "IsingYY",
     "rzz": "IsingZZ",
+    "iswap": "ISWAP",
+    "single_excitation": "SingleExcitation",
 }
 QUBITS = 4
 

@@ -1,4 +1,4 @@
-"""NodeCache a region's random draws. Each draw depends on how many came before it, which FX cannot see."""
+"""Repeating a region's random draws. Each draw depends on how many came before it, which FX cannot see."""
 
 from __future__ import annotations
 

@@ -21,13 +21,13 @@ def test_on_the_device(outcomes, name):
     assert outcomes[name] is None, outcomes[name]
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda", "CUDA", "xla", "meta", "hip", "sum", "nn", "leaf", "to"])
+@pytest.mark.parametrize("name", ["cpu", "cuda", "xla", "meta", "hip", "sum", "nn", "leaf", "to"])
 def test_a_name_that_pytorch_has_is_refused(name):
     with pytest.raises(bridge.BridgeError, match="already uses the name"):
         bridge.register_device(name)
 
 
-@pytest.mark.parametrize("name", ["", "a:0", "npu2", "my device", "class", None])
+@pytest.mark.parametrize("name", ["", "CUDA", "a:0", "npu2", "my device", "class", None])
 def test_a_malformed_name_is_refused(name):
     with pytest.raises(bridge.BridgeError, match="not a name for a device"):
         bridge.register_device(name)

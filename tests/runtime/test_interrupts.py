@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -29,10 +30,13 @@ note.register_fake(torch.empty_like)
 @contextlib.contextmanager
 def signalled(handler=signal.default_int_handler, number=signal.SIGINT, delay=0.05):
     usual, timer = signal.signal(number, handler), threading.Timer(delay, os.kill, (os.getpid(), number))
+    # JAX has a callback in the collector, and Python drops an exception that a handler raises in one.
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
     try:
         timer.start()
         yield
     finally:
+        gc.callbacks[:] = callbacks
         timer.join()
         signal.signal(number, usual)
 
