@@ -13,6 +13,7 @@ from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
 from bridge.capture.modes.counters import exact_value
 from bridge.errors import bridge_error_like, hide_frames, user_line, warn
+from bridge.graph.deferred.packing import Run
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
 from bridge.graph.regions import RegionCall, RegionOp, region_call, register_region_op, trip_count
 from bridge.graph.tracing import call_traced
@@ -76,6 +77,7 @@ __all__ += [
     "Reversal",
     "Rewriter",
     "Role",
+    "Run",
     "Scope",
     "all_nodes",
     "analyze_activity",

@@ -43,6 +43,7 @@ empty_on_cpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strid
 """From a shape, strides and a dtype, as Inductor allocates."""
 generating_code_lazily = functools.partial(_use_lazy_graph_module, True)
 """A context in which FX writes a graph's Python only if it runs. Each pass of export would, for every region."""
+current_fake_mode: Callable[[], Any] = torch._guards.detect_fake_mode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 assert_true = torch._check
 python_assert = torch._assert

@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch._C import DispatchKey, DispatchKeySet
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bridge.adapters.torch import count_dispatch_modes, is_tracing, is_transforming
+
+_CPU = torch.device("cpu")
+_BYPASSED = functools.reduce(
+    DispatchKeySet.add,
+    (DispatchKey.PreDispatch, DispatchKey.PythonTLSSnapshot, DispatchKey.PythonDispatcher, DispatchKey.AutocastCPU),
+    DispatchKeySet(DispatchKey.Python),
+)
+without_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = functools.partial(
+    torch._C._ForceDispatchKeyGuard, DispatchKeySet(DispatchKey.BackendSelect), _BYPASSED
+)
+"""A context in which ops on meta tensors go straight to their kernels."""
+
+
+def has_plain_dispatch() -> bool:
+    """Whether no autocast, transform, `autograd.Function` or inference mode changes what a call does."""
+    return torch._C._is_fwd_grad_enabled() and not (torch._C._is_any_autocast_enabled() or is_transforming())
 
 
 def plain_tracer() -> Any:
@@ -20,37 +40,89 @@ def plain_tracer() -> Any:
     return mode.tracer if mode is not None and mode.pre_dispatch else None
 
 
-def traced_node(tracer: Any, tensor: object) -> fx.Node | None:
-    """The node of a plain fake tensor with fixed sizes, whose value the trace does not know."""
-    if type(tensor) is not FakeTensor or tensor.constant is not None or tensor._has_symbolic_sizes_strides:
-        return None
-    slot = tracer.tensor_tracker.get(tensor)
-    is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
-    return slot.proxy.node if is_plain and slot is not None and slot.constant is None else None
+def is_plain_fake(tensor: Any) -> bool:
+    """Whether it is a dense fake CPU tensor with fixed sizes."""
+    if type(tensor) is not FakeTensor or tensor._has_symbolic_sizes_strides or tensor.fake_device != _CPU:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
 
 
-def without_function_modes() -> Any:
-    return torch._C.DisableTorchFunction()
+def traced_node(tracer: Any, tensor: Any, *, may_be_known: bool = False) -> fx.Node | None:
+    """The node of a plain fake tensor. Unless it `may_be_known`, only if the trace does not know its value."""
+    slot = tracer.tensor_tracker.get(tensor) if is_plain_fake(tensor) else None
+    is_usable = slot is not None and (may_be_known or (slot.constant is None and tensor.constant is None))
+    return slot.proxy.node if is_usable else None  # type: ignore[union-attr]
 
 
-def add_call(
-    tracer: Any,
-    target: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    mode: FakeTensorMode,
-    on_meta: Callable[[], torch.Tensor],
-) -> torch.Tensor:
-    """Record the call, whose result on the meta device is `on_meta()`. That result has no autograd history."""
-    with in_kernel_invocation_manager(mode), torch._C._AutoDispatchBelowAutograd():
-        meta = on_meta()
-    # The graph keeps its own, since the program may change the result's shape in place.
-    result, kept = (FakeTensor(mode, meta, torch.device("cpu")) for _ in range(2))
-    node = fx.proxy.TracerBase.create_node(tracer, "call_function", target, tuple(args), dict(kwargs), target._opname)
-    node.meta["val"] = kept
-    node.meta["nn_module_stack"] = {
+def track(tracer: Any, tensor: torch.Tensor, node: fx.Node) -> fx.Proxy:
+    """Tell the tracer that `node` computes `tensor`. Assigning to the result's `node` tells it of another."""
+    proxy = fx.Proxy(node, tracer)
+    tracer.tensor_tracker[tensor] = _ProxyTensor(proxy, None)
+    return proxy
+
+
+class _AskingTracker(WeakIdKeyDictionary):
+    before_lookup: Callable[[Any], None]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self.before_lookup(key)
+        return super().get(key, default)
+
+    def __getitem__(self, key: Any) -> Any:
+        self.before_lookup(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self.before_lookup(key)
+        return super().__contains__(key)
+
+
+def call_before_lookups(tracer: Any, hook: Callable[[Any], None]) -> None:
+    """Have `hook(tensor)` run whenever anything asks the tracer for a tensor's node. It may `track` the tensor."""
+    tracer.tensor_tracker.__class__ = _AskingTracker
+    tracer.tensor_tracker.before_lookup = hook
+
+
+def last_node(graph: fx.Graph) -> fx.Node:
+    return graph._root._prev
+
+
+def module_stack(tracer: Any) -> dict[str, tuple[str, str]]:
+    """The calls of modules that are running, as a node's `meta["nn_module_stack"]`."""
+    return {
         key: (path, f"{kind.__module__}.{kind.__qualname__}" if isinstance(kind, type) else kind)
         for key, (path, kind) in tracer.module_stack.items()
     }
-    tracer.tensor_tracker[result] = _ProxyTensor(fx.Proxy(node, tracer), None)
-    return result
+
+
+def meta_view(fake: torch.Tensor) -> torch.Tensor:
+    """A meta tensor with a fake's layout and storage. Call it without modes."""
+    empty = torch.empty(0, dtype=fake.dtype, device="meta")
+    return empty.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+
+
+class FakeMaker:
+    """Wraps meta tensors as fake CPU tensors of one mode, several times faster than their constructor."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        with without_function_modes(), without_dispatch_modes():
+            self._state = dict(vars(FakeTensor(mode, torch.empty(0, device="meta"), _CPU)))
+
+    def __call__(self, meta: torch.Tensor) -> Any:
+        fake = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)  # type: ignore[call-arg]
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        fake.__dict__ = self._state.copy()
+        return fake
+
+
+def add_call(tracer: Any, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], value: Any) -> fx.Node:
+    """Append a call to the tracer's graph, with the fake `value`."""
+    node = fx.proxy.TracerBase.create_node(tracer, "call_function", target, tuple(args), dict(kwargs), target._opname)
+    node.meta["val"], node.meta["nn_module_stack"] = value, module_stack(tracer)
+    return node
+
+
+def fake_kernel(op: Any) -> Callable[..., Any]:
+    """What `torch.library.register_fake` was given for a custom op, or else the op. Both take meta tensors."""
+    kernel = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    return op if kernel is None else kernel

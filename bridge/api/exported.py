@@ -27,6 +27,7 @@ from bridge.ir.context import mlir_context
 from bridge.lowering import signature
 from bridge.lowering.callbacks import called_back
 from bridge.lowering.stages import Stages
+from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import graph_parameters, parameters_of
 from bridge.saving.programs import Saved, write_program
@@ -48,6 +49,8 @@ class Exported:
         """The tensors that `main` takes after the call's own, by name."""
         self.sizes = captured.sizes if captured else signature.size_rules(hybrid)
         """Which sizes it takes, if some are dynamic."""
+        if captured and options.gradient != DEFAULT_GRADIENT:  # Another method looks at each op.
+            captured = captured.expanded()
         self._captured, self._options = captured, options
         self._target: Target | None = None
         self._stages = Stages(captured, options.pipeline(), options.keep_whole, hybrid)
@@ -62,7 +65,7 @@ class Exported:
             exported._target = resolve_target(target)
         elif not captured.sizes:  # A dynamic program runs as static ones, so its own IR is only for reading.
             with mlir_context():
-                exported._stages.module("hybrid")
+                exported._stages.packed.module("hybrid")
         return exported
 
     def mlir(
@@ -149,10 +152,11 @@ class Exported:
     @property
     def parameters(self) -> list[Any]:
         """The `name`, `shape`, `dtype` and `is_weight` of each argument of `main`."""
-        if self._captured is not None and (self.sizes or "hybrid" not in self._stages.built):
+        hybrid = self._stages.built_hybrid()
+        if self._captured is not None and (self.sizes or hybrid is None):
             return graph_parameters(self._captured)
         with mlir_context():
-            return parameters_of(self._stages.module("hybrid"))
+            return parameters_of(hybrid)
 
     @property
     def is_differentiable(self) -> bool:
@@ -171,24 +175,33 @@ class Exported:
         derived = dataclasses.replace(self._options, keep_whole=())
         with mlir_context(), derived.dumping_graphs():
             derive = functools.partial(Exported.of, options=derived, target=self._target)
-            derivative = Derivative(self._captured, wanted, self._options.gradient, derive)
+            derivative = Derivative(self._captured.expanded(), wanted, self._options.gradient, derive)
         derivative.forward._stages.saves_from = len(derivative.split.is_active)
         return derivative
 
     def as_seen_by(self, target: Any) -> Exported:
         """The program as `target` gets it: for a user's backend, after its decomposition and transforms."""
         with mlir_context():
-            captured = self._captured and resolve_target(target).prepare(self._captured)
-            if captured is None or captured is self._captured:
+            captured = self._stages.captured and resolve_target(target).prepare(self._stages.captured)
+            if captured is None or captured is self._stages.captured:
                 return self
             return Exported.of(captured, self._options, target)
+
+    def packed_for(self, target: Any) -> Exported:
+        """The program with each long run of a dialect's ops as one op, if `target` takes it so; else itself."""
+        with mlir_context():
+            if not resolve_target(target).takes_packed_runs or self._stages.packed is self._stages:
+                return self
+        twin = copy.copy(self)
+        twin._stages, twin._captured = self._stages.packed, self._stages.packed.captured
+        return twin
 
     def decomposed(self) -> torch.fx.Graph:
         """The FX graph in its target's primitives. Raises `BridgeError` if the program was read from IR."""
         if self._captured is None:
             raise BridgeError("a program read from IR has no graph", fix="export it from Python")
         with mlir_context():
-            return decompose(self._captured.graph, (self._target or Target).primitives)
+            return decompose(self._captured.expanded().graph, (self._target or Target).primitives)
 
     def compile(self, target: Any = "cpu", *, quiet: bool = False) -> Program:
         """Compile it for `cpu`, `xla`, `cuda`, a `Mesh`, a backend's name or an `ext.Target`.
@@ -202,8 +215,9 @@ class Exported:
             return DynamicProgram(self, target)
         with mlir_context(), self._options.dumping_graphs():
             self._stages.require_values()
-            prepared = self.as_seen_by(target)
-            executable = target.compile(prepared._stages)
+            packed = self.packed_for(target)
+            prepared = self.as_seen_by(target) if packed is self else self
+            executable = target.compile((prepared if packed is self else packed)._stages)
         kind = InferenceProgram if self._captured and self._captured.is_inference_only else Program
         program = kind(self, executable, executable.callbacks, target)
         program.mlir = prepared.mlir

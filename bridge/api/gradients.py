@@ -36,6 +36,7 @@ class Compilable(Protocol):
     def is_differentiable(self) -> bool: ...
     def mlir(self, stage: str = ...) -> str: ...
     def differentiate(self, wanted: Sequence[bool]) -> Derivative: ...
+    def packed_for(self, target: Any) -> Compilable: ...
     def compile(self, target: Any, *, quiet: bool = ...) -> Any: ...
     def compile_for(self, shapes: Sequence[Sequence[int]], target: Any) -> Any: ...
 
@@ -208,7 +209,15 @@ class Gradients:
     ) -> None:
         self._exported, self._target, self._plain, self._written = exported, target, plain, written
         self._compiled: dict[tuple[bool, ...], _CompiledDerivative] = {}
-        self.latest: Derivative | None = None
+        self._shown: dict[tuple[bool, ...], Derivative] = {}
+        self._latest: tuple[bool, ...] | None = None
+
+    @property
+    def latest(self) -> Derivative | None:
+        """The derivative of the latest call, with an op for each call even where the one that ran has packed runs."""
+        if self._latest is not None and self._latest not in self._shown:
+            self._shown[self._latest] = self._exported.differentiate(self._latest)
+        return None if self._latest is None else self._shown[self._latest]
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if not self._exported.is_differentiable:
@@ -216,9 +225,10 @@ class Gradients:
         wanted = tuple(tensor.requires_grad for tensor in tensors)
         if wanted not in self._compiled:
             with mlir_context():
-                self._compiled[wanted] = _CompiledDerivative(self._exported.differentiate(wanted), self._target)
-        compiled = self._compiled[wanted]
-        self.latest = compiled.derivative
+                packed = self._exported.packed_for(self._target)
+                self._compiled[wanted] = _CompiledDerivative(packed.differentiate(wanted), self._target)
+                self._shown |= {wanted: self._compiled[wanted].derivative} if packed is self._exported else {}
+        compiled, self._latest = self._compiled[wanted], wanted
         if not self._written:
             return _CompiledCall.apply(compiled, *tensors)
         refuse_aliases(compiled.forward.parameters, tensors, self._written)

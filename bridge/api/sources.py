@@ -32,7 +32,7 @@ from bridge.saving.verification import verify_program
 
 def export_checked(captured: Captured, options: Options, target: str | None = None) -> Exported:
     """Build an `Exported`, after checking `keep_whole` and the dynamic shapes."""
-    if missing := unmatched(captured.graph, options.keep_whole):
+    if missing := options.keep_whole and unmatched(captured.expanded().graph, options.keep_whole):
         names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
         message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
         warn(message)

@@ -29,7 +29,7 @@ def _captured(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
     if not callable(f) or not isinstance(args, tuple | list):
         raise BridgeError("this takes a function or a module, and a tuple of arguments", fix="write (x,) for one")
     with capturing_on_host():
-        return capture(f, args, kwargs or {})
+        return capture(f, args, kwargs or {}).expanded()
 
 
 def graph_of(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,16 +20,20 @@ from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template, named_leaves
 from bridge.capture.dynamic_shapes.specs import size_rules
 from bridge.errors import BridgeError
+from bridge.graph.deferred.expansion import expand_module
+from bridge.graph.deferred.packing import pack
+from bridge.graph.deferred.records import DEFERRED, Block
 from bridge.graph.layouts import required_layouts
 from bridge.graph.nodes import GraphBuilder, all_nodes, from_module, placeholders
 from bridge.graph.passes.counted_loops import CountedLoops
 from bridge.graph.passes.expand_inplace import ExpandInplace
 from bridge.graph.passes.functionalize import functionalize, has_mutation
 from bridge.graph.passes.inline_modes import InlineModes
-from bridge.graph.passes.manager import GraphPass, observed, run_graph_passes
+from bridge.graph.passes.manager import GraphPass, is_observed, observed, run_graph_passes
 from bridge.graph.passes.unused_captures import drop_unused_captures
 from bridge.graph.views import returned_views
-from bridge.ops.dialects import graph_rewrites
+from bridge.ops.dialects import graph_rewrites, hooks_take_packed_runs
+from bridge.support.timing import stage
 
 
 def is_dense_cpu(tensor: torch.Tensor) -> bool:
@@ -53,7 +59,7 @@ def adopt_exported(exported: torch.export.ExportedProgram) -> Captured:
     holes = [arg.value if isinstance(arg, ConstantArgument) else torch.empty(0) for arg in returned]
     results = Template.split(pytree.tree_unflatten(holes, exported.call_spec.out_spec))[1]
     convention = Convention.of_call(signature, named_leaves(signature, args, kwargs), results)
-    captured = adopt(exported, convention, from_module(exported.graph_module), {})
+    captured = adopt(exported, from_module(exported.graph_module), convention, {})
     return dataclasses.replace(captured, sizes=size_rules(exported, captured.graph, convention.tensors))
 
 
@@ -71,8 +77,8 @@ def _is_literal(node: fx.Node) -> bool:
 
 def adopt(
     exported: torch.export.ExportedProgram,
-    convention: Convention,
     original: fx.Graph,
+    convention: Convention,
     known: Mapping[str, Any],
     autocast: torch.dtype | None = None,
 ) -> Captured:
@@ -134,3 +140,28 @@ def adopt(
         depends_on_strides=has_mutation(plain) or _reads_memory(plain) or views is not None,
         layouts=required_layouts(plain),
     )
+
+
+def adopt_deferred(
+    exported: torch.export.ExportedProgram,
+    original: fx.Graph,
+    blocks: Sequence[Block],
+    modules: Mapping[str, torch.nn.Module],
+    **how: Any,
+) -> Captured:
+    """`adopt` a graph that may have blocks of records. Its runs are packed, and expanded only on demand."""
+    if not any(node.target is DEFERRED for node in all_nodes(original)):
+        return adopt(exported, original, **how)
+
+    def expanded() -> Captured:
+        with stage("expand"):
+            expand_module(exported.graph_module, blocks)
+        return adopt(exported, from_module(exported.graph_module, modules), **how)
+
+    if hooks_take_packed_runs() and not is_observed():
+        with contextlib.suppress(BridgeError):  # Only a node for each call can name the line of a wrong one.
+            with stage("pack"):
+                has_packed = pack(original, blocks)
+            if has_packed:
+                return dataclasses.replace(adopt(exported, original, **how), expand=functools.cache(expanded))
+    return expanded()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import fx
@@ -30,3 +30,12 @@ class Captured:
     """Whether PyTorch could trace it only with gradients off."""
     layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
     """The order in memory of the dimensions of those inputs whose strides the results depend on."""
+    expand: Callable[[], Captured] | None = None
+    """Set if `graph` has packed runs. It gives the same program with a node for each call."""
+
+    def expanded(self) -> Captured:
+        """The program with a node for each call, which is what all but the `cpu` target get."""
+        if self.expand is None:
+            return self
+        plain = self.expand()
+        return dataclasses.replace(self, graph=plain.graph, source=plain.source, expand=None)

@@ -19,6 +19,8 @@ class CaptureContext(threading.local):
     """The fake that stands for each real tensor of a closure, a global or an attribute, by that tensor's id."""
     monitor: Any = None
     """The `Monitor` that notes which Python state the program can name."""
+    blocks: list[Any] | None = None
+    """The blocks of deferred calls in all the graphs, if some may stay in them to be packed."""
     depth = 0
     """How many regions lie around the code that is running."""
     rehearsal: Any = None

@@ -12,7 +12,7 @@ import torch
 from bridge.adapters.torch import generating_code_lazily, keeping_custom_ops
 from bridge.adapters.torch_modes import annotate_vmap_markers
 from bridge.adapters.torch_state import global_hooks_as
-from bridge.capture.adopt import adopt
+from bridge.capture.adopt import adopt_deferred
 from bridge.capture.captured import Captured
 from bridge.capture.context import context
 from bridge.capture.control_flow.associative import looping_tree_scans
@@ -29,6 +29,7 @@ from bridge.capture.modes.recording import recording, stand_in
 from bridge.capture.shared_memory import Sharing
 from bridge.capture.weights import Weights, in_signature_order
 from bridge.errors import StateWarning, warn
+from bridge.graph.deferred.records import Block
 from bridge.graph.nodes import SYMBOLIC, from_module
 from bridge.graph.passes.functionalize import reshaped_input_error
 from bridge.graph.regions import region_ops
@@ -133,7 +134,8 @@ class _Capture:
                     overrides.enter_context(cumulative_averages([value]))
 
             monitor = self._monitor = Monitor(self.program, reads, on_reach)
-            with context.using(monitor=monitor), recording(weights):
+            self._blocks: list[Block] | None = [] if self.dynamic_shapes is None else None
+            with context.using(monitor=monitor, blocks=self._blocks), recording(weights):
                 seen, changed = self.sharing.views(inputs, weights) if self.sharing else (inputs, [])
                 call = self._call.fill(seen)
                 monitor.reach_arguments(call)
@@ -181,7 +183,10 @@ class _Capture:
         self._weights.refuse_frozen(graph, by_id)
         convention = Convention.of_call(self._signature, self._leaves, self._returned)
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        captured = adopt(exported, convention, graph, known, autocast)
+        modules = self._weights.modules
+        captured = adopt_deferred(
+            exported, graph, self._blocks or [], modules, convention=convention, known=known, autocast=autocast
+        )
         sizes = size_rules(exported, captured.graph, convention.tensors, self._dynamic)
         return dataclasses.replace(captured, sizes=sizes)
 

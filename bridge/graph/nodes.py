@@ -2,7 +2,7 @@
 
 They need no module: a `get_attr` node holds its tensor or its graph in `meta["attribute"]`. A node's fake value is
 `meta["val"]`, the user's line is `meta["line"]`, the calls of modules around it are `meta["modules"]`, and the
-output is a flat list.
+output is a flat list. A tensor with `meta["is_table"]` becomes an `hlo.table`.
 
 A dialect may add three keys, which the passes keep. `meta["attributes"]` on a region op names attributes for its MLIR
 op. `meta["caveat"]` is a warning for whoever asks for a gradient through the node. `meta["opaque_gradient"]` on an op
@@ -29,7 +29,16 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _AUTOGRAD_FUNCTION = re.compile(r", in (\w+)\.apply\n")
 _INHERITED_META = ("line", "no_grad", "modules", "autograd_function")
-_KEPT_META = ("val", "attribute", "is_unseen_write", "attributes", "caveat", "opaque_gradient", *_INHERITED_META)
+_KEPT_META = (
+    "val",
+    "attribute",
+    "is_unseen_write",
+    "is_table",
+    "attributes",
+    "caveat",
+    "opaque_gradient",
+    *_INHERITED_META,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,6 +192,11 @@ def print_graph(graph: fx.Graph, indent: str = "") -> str:
         text += f"{indent}{node.format_node()}{remark and '  # '}{remark}\n"
         text += print_graph(inner, indent + "    ") if (inner := subgraph(node)) else ""
     return text
+
+
+def stack_trace(line: SourceLine, function: str = "forward") -> str:
+    """The `meta["stack_trace"]` from which `line_of` reads this line."""
+    return f'  File "{line.file}", line {line.line}, in {function}\n    \n'
 
 
 def line_of(node: fx.Node) -> SourceLine | None:

@@ -21,6 +21,7 @@ from bridge.hlo.shapes import (
     update_slice,
     with_size,
 )
+from bridge.hlo.tables import padded_size, table
 from bridge.hlo.tensor import (
     Number,
     Operand,

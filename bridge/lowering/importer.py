@@ -134,7 +134,9 @@ def import_graph(graph: fx.Graph, inputs: Sequence[Any], outer: Sizes | None = N
         else:
             # A constant has the line of its first use.
             with located(next(filter(None, (n.meta.get("line") for n in (node, *node.users))), None)):
-                if node.op == "get_attr":
+                if node.meta.get("is_table"):
+                    value = hlo.table(fake)
+                elif node.op == "get_attr":
                     value = Subgraph(fake, sizes) if isinstance(fake, fx.Graph) else hlo.constant(fake)
                 else:
                     value = _lower(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__), sizes)

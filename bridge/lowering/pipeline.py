@@ -53,6 +53,11 @@ class Pipeline:
     observing_graphs: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     """Gives the context for the FX passes on the way to `hybrid`."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the default, which no user's pass or dump looks into."""
+        return self.optimize and not self.user_passes and self.observe is None
+
     def optimized(self, hybrid: ir.Operation, *, is_differentiated: bool = False) -> ir.Operation:
         """The `optimized` stage. Warns if a user's pass changes a program whose gradient has been built already."""
         module = hybrid.clone(ip=False).operation

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -11,21 +12,49 @@ from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.walk import walk
+from bridge.lowering.implementations import implementation_of
 from bridge.lowering.pipeline import Pipeline, to_hybrid
+from bridge.ops.dialects import dialects_of
 
 
 @dataclasses.dataclass(eq=False)
 class Stages:
     """Builds each stage's module when it is first asked for. Use it inside `mlir_context`, and edit only copies."""
 
-    captured: Captured | None
-    """The FX graph. A program that was read from IR has none, and starts from `parsed`."""
+    given: Captured | None
+    """The FX graph, perhaps with packed runs. A program that was read from IR has none, and starts from `parsed`."""
     pipeline: Pipeline
     keep_whole: Sequence[object] = ()
     parsed: ir.Operation | None = None
     saves_from: int | None = None
     """In a forward program, the position of the first result that is only for the backward one."""
     built: dict[str, ir.Operation] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def captured(self) -> Captured | None:
+        """The FX graph with a node for each call."""
+        return self.given and self.given.expanded()
+
+    @property
+    def packed(self) -> Stages:
+        """The stages on the way to `runtime`: those of the graph with packed runs, unless something needs each op."""
+        return self._packed or self
+
+    @functools.cached_property
+    def _packed(self) -> Stages | None:
+        if self.given is None or self.given.expand is None or self.keep_whole or not self.pipeline.is_plain:
+            return None
+        packed = Stages(dataclasses.replace(self.given, expand=None), self.pipeline)
+        try:
+            dialects = dialects_of(packed.module("hybrid"))
+        except BridgeError:  # Only an op for each call can name the line of a wrong one.
+            return None
+        is_overridden = any(implementation_of(op, native=True) for dialect in dialects for op in dialect.run_ops)
+        return None if is_overridden or not all(dialect.run_ops for dialect in dialects) else packed
+
+    def built_hybrid(self) -> ir.Operation | None:
+        """A module with the signature of `main`, if one is at hand."""
+        return (vars(self).get("_packed") or self).built.get("hybrid")
 
     def module(self, stage: str) -> ir.Operation:
         """The module of `hybrid`, `optimized`, `runtime` or `stablehlo`."""
@@ -34,6 +63,8 @@ class Stages:
         return self.built[stage]
 
     def _build(self, stage: str) -> ir.Operation:
+        if stage == "runtime" and self.packed is not self:
+            return self.packed.module(stage)
         if stage == "optimized":
             return self.pipeline.optimized(self.module("hybrid"), is_differentiated=self.saves_from is not None)
         if stage != "hybrid":

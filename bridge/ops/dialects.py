@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from torch import fx
 from torch_mlir import ir
@@ -28,9 +29,12 @@ class Dialect:
     rewrite_graph: Callable[[fx.Graph], None] | None
     gradient_methods: Mapping[str, GradientRewrite]
     stages: Mapping[str, Callable[[ir.Operation], str]]
+    run_ops: Collection[Any] = ()
 
 
 _dialects: dict[str, Dialect] = {}
+run_packers: dict[Any, Callable[[Any], fx.Node]] = {}
+"""For each op that forms runs, its dialect's `pack_run`."""
 
 
 def register_dialect(
@@ -43,6 +47,8 @@ def register_dialect(
     rewrite_graph: Callable[[fx.Graph], None] | None = None,
     gradient_methods: Mapping[str, GradientRewrite] | None = None,
     stages: Mapping[str, Callable[[ir.Operation], str]] | None = None,
+    run_ops: Collection[Any] = (),
+    pack_run: Callable[[Any], fx.Node] | None = None,
 ) -> None:
     """Give the passes to run on every program that has an op of this dialect.
 
@@ -52,13 +58,20 @@ def register_dialect(
     `gradient`, each with a function from a graph and its inputs' `requires_grad` to the graph to differentiate.
     `stages` names more stages, each with a function from a module to its text. That module is a copy of `optimized`
     with fixed sizes, in which calls are inlined and the other dialects are lowered to StableHLO.
+
+    `run_ops` are overloads that take a tensor first and return the next one, and come in long runs, as gates do.
+    Capture only notes their calls. For the `cpu` target, `pack_run(run)` makes a few nodes of each long `Run` and
+    returns the last; the dialect's own hook, passes and gradients must take those. All else sees one op for each call.
     """
+    if bool(run_ops) != bool(pack_run):
+        raise BridgeError("run_ops and pack_run go together", fix="give both, or neither")
     if name in _dialects:
         raise BridgeError(f"the dialect {name} is registered already", fix="register each dialect once")
     native = lower if lower_native is None else lower_native
     _dialects[name] = Dialect(
-        name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {}, stages or {}
+        name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {}, stages or {}, run_ops
     )
+    run_packers.update(dict.fromkeys(run_ops, pack_run))  # type: ignore[arg-type]
 
 
 def is_registered(name: str) -> bool:
@@ -74,6 +87,11 @@ def dialect_stages() -> dict[str, Dialect]:
 def graph_rewrites() -> dict[str, Callable[[fx.Graph], None]]:
     """The `rewrite_graph` of each dialect that has one, by the name of its pass."""
     return {f"{name}-rewrite-graph": found.rewrite_graph for name, found in _dialects.items() if found.rewrite_graph}
+
+
+def hooks_take_packed_runs() -> bool:
+    """Whether every `rewrite_graph` belongs to a dialect that packs runs. Any other is promised a node for each call."""
+    return all(dialect.run_ops for dialect in _dialects.values() if dialect.rewrite_graph)
 
 
 def gradient_rewrites(method: str) -> list[GradientRewrite]:

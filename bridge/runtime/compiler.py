@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+import cachetools
 from torch_mlir import ir
 
-from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram
+from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram, inherited_clients
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import torch_dtype
+from bridge.ir.passes import run_passes
 from bridge.ir.walk import walk
 from bridge.kernels import Library, library_for
+from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
 from bridge.runtime.callbacks import enable_callbacks
 from bridge.runtime.executable import portable_artifact
@@ -22,6 +25,8 @@ from bridge.support.disk_cache import Entry
 
 _MAX_CACHED_BYTES = 64 << 20  # A larger program has its weights inline.
 _MIN_CACHED_SECONDS = 0.05
+_shared: cachetools.LRUCache[Hashable, XlaProgram] = cachetools.LRUCache(32)
+"""The latest programs that take tables, and so are likely to be asked for again."""
 
 
 def libraries_of(module: ir.Operation) -> list[Library]:
@@ -49,8 +54,19 @@ def _reads_and_updates_in_loop(op: ir.Operation) -> bool:
     return outer is not None
 
 
-def compile_module(module: ir.Operation) -> XlaProgram:
-    """Compile `module` and its kernels. Raises `BridgeError` if XLA refuses it, or it cannot fit in memory."""
+def _without_lines(module: ir.Operation) -> bytes:
+    """The module for XLA. Source lines mean nothing to it, and would only keep the caches from finding the program."""
+    run_passes(module, ["strip-debuginfo"])
+    if signature.CHECKS in module.attributes:
+        del module.attributes[signature.CHECKS]
+    return portable_artifact(module)
+
+
+def compile_module(module: ir.Operation, *, is_shared: bool = False) -> XlaProgram:
+    """Compile `module`, which it edits, and its kernels. If it `is_shared`, keep the result for others like it.
+
+    Raises `BridgeError` if XLA refuses it, or it cannot fit in memory.
+    """
     for library in libraries_of(module):
         library.load()
     ops = walk(module)
@@ -64,9 +80,12 @@ def compile_module(module: ir.Operation) -> XlaProgram:
     convolves = any(op.name == "stablehlo.convolution" for op in ops)
     settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * any(map(_reads_and_updates_in_loop, ops))
     try:
-        program = _cached_program(portable_artifact(module), settings)
+        key = (artifact := _without_lines(module)), len(inherited_clients)
+        program = _shared.get(key) or _cached_program(artifact, settings)
     except (XlaError, ValueError) as error:
         raise BridgeError(f"XLA cannot compile the program: {summary(error)}") from None
+    if is_shared and not inherited_clients:  # A forked child must not free its parent's programs.
+        _shared[key] = program
     if convolves:
         release_free_memory()
     require_memory(program.bytes_needed(), "the program", "use smaller tensors")

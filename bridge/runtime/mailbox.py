@@ -34,6 +34,7 @@ from bridge.runtime.compiler import compile_module
 from bridge.runtime.executable import Executable, Signature, plain_copy
 from bridge.runtime.interrupts import Interrupter
 from bridge.runtime.polling import add_polls
+from bridge.runtime.tables import hoist_tables
 
 MAX_MAILED_BYTES = 16 << 10
 _FIRST_COPIED = 2  # The kernels' operands are the mailbox, a table, and then what they copy.
@@ -97,10 +98,11 @@ class CpuExecutable(Executable):
         self._places = len(self._small_inputs) + len(self._small_results) + 1
         module = module.clone(ip=False).operation
         self._is_repeatable, self._is_polled = not _has_side_effects(module), add_polls(module)
+        self._tables = hoist_tables(module)
         self._wrap(module)
         self._allocators = [_allocator(self._results[j]) for j in self._small_results]
         self._address = struct.Struct(f"{self._places}Q").pack_into
-        self._load(compile_module(module))
+        self._load(compile_module(module, is_shared=bool(self._tables)))
         self.bytes_needed = self.program.bytes_needed()
         """For results and intermediate values, by XLA's own account."""
 
@@ -112,19 +114,20 @@ class CpuExecutable(Executable):
             (j, buffer_maker(self._arguments[j].shape, numpy_dtype(self._arguments[j].dtype)))  # type: ignore[arg-type]
             for j in self._large_inputs
         ]
+        self._table_buffers = [buffer_maker(x.shape, x.dtype)(x).block_until_ready() for x in self._tables]
         self._idle: list[tuple[Any, Any]] = []
 
     def _wrap(self, module: ir.Operation) -> None:
-        """Give `module` a new `main`, which takes the mailbox, the flags for polls if any, and the large inputs."""
+        """Give `module` a new `main`, which takes the mailbox, the flags for polls if any, the tables and the large inputs."""
         inner, symbols = main_function(module), ir.SymbolTable(module)
         name = "program"
         while name in symbols:
             name += "_"
         inner.attributes["sym_name"], inner.attributes["sym_visibility"] = map(ir.StringAttr.get, (name, "private"))
-        flag_types = list(inner.attributes["function_type"].value.inputs)[len(self._arguments) :]
+        own_types = list(inner.attributes["function_type"].value.inputs)[len(self._arguments) :]
         inputs = [
             hlo.tensor_type([self._places], torch.int64),
-            *flag_types,
+            *own_types,
             *(self._arguments[j].type for j in self._large_inputs),
         ]
         outputs = [*(self._results[j].type for j in self._large_results), hlo.tensor_type((), torch.int8)]
@@ -132,7 +135,13 @@ class CpuExecutable(Executable):
             block = func.FuncOp("main", (inputs, outputs)).add_entry_block()
         with ir.InsertionPoint(block):
             mailbox, *lent = map(hlo.Tensor, block.arguments)
-            values = dict(zip([len(self._arguments)] * len(flag_types) + self._large_inputs, lent, strict=True))
+            values = dict(
+                zip(
+                    [*range(len(self._arguments), len(self._arguments) + len(own_types)), *self._large_inputs],
+                    lent,
+                    strict=True,
+                )
+            )
             if specs := [self._arguments[j] for j in self._small_inputs]:
                 table = hlo.constant([0, *map(_bytes, specs)])
                 taken = hlo.custom_call(_LIBRARY.target("take"), [spec.type for spec in specs], [mailbox, table])
@@ -171,7 +180,11 @@ class CpuExecutable(Executable):
             buffer, places = mailbox = self._idle.pop()
         except IndexError:
             buffer, places = mailbox = self._new_mailbox()
-        results, buffers, copied = list(map(operator.call, self._allocators)), [buffer, *flags], inputs
+        results, buffers, copied = (
+            list(map(operator.call, self._allocators)),
+            [buffer, *flags, *self._table_buffers],
+            inputs,
+        )
         if self._lenders:
             buffers += [lend(to_numpy(inputs[j])) for j, lend in self._lenders]
             copied = [inputs[j] for j in self._small_inputs]

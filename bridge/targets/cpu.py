@@ -34,6 +34,7 @@ class CpuTarget(XlaTarget):
     """`cpu`: the same, with native kernels and calls back to PyTorch."""
 
     lowered = "runtime"
+    takes_packed_runs = True
     stages = ("hybrid", "optimized", "runtime", "kernels")
 
 

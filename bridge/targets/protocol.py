@@ -26,6 +26,8 @@ class Target(abc.ABC):
     """The stages that a program goes through on its way here."""
     primitives: Container[object] = rules
     """The ops at which decomposition stops."""
+    takes_packed_runs = False
+    """Whether it compiles `Stages.packed`, in which a long run of a dialect's ops is one op."""
 
     def prepare(self, captured: Captured) -> Captured:
         """The graph to compile, if this target rewrites it first; else `captured` itself."""

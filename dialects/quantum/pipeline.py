@@ -15,6 +15,7 @@ from dialects.quantum.simulators import methods
 from dialects.quantum.simulators.statevector.method import STATEVECTOR
 from dialects.quantum.transforms import (
     modifiers,
+    pack,
     peephole,
 )
 from dialects.quantum.transforms.elide_clones import elide_clones
@@ -51,5 +52,7 @@ ext.register_dialect(
     gradient_methods={"parameter-shift": parameter_shift.apply_shift_rule},
     rewrite_graph=_rewrite_graph,
     stages={"qasm": qasm.write, "catalyst": catalyst.write},
+    run_ops=pack.RUN_OPS,
+    pack_run=pack.pack_run,
     check_runnable=methods.require_memory,
 )

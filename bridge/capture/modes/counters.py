@@ -30,6 +30,11 @@ def as_counter(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_counter(tensor: torch.Tensor) -> bool:
+    """Whether a tensor stands for a Python number."""
+    return hasattr(tensor, _EXACT)
+
+
 def exact_value(tensor: torch.Tensor) -> torch.Tensor:
     """Return in double precision a value that was computed from a loop's counter and numbers; any other as it is."""
     exact = getattr(tensor, _EXACT, None)

@@ -29,6 +29,10 @@ class GradModeTracker:
         self._recorded = torch.is_grad_enabled()
         self._function: FrameType | None = None
 
+    def is_recorded(self) -> bool:
+        """Whether the graph knows of the present grad mode."""
+        return torch.is_grad_enabled() == self._recorded
+
     def switch(self, is_enabled: bool) -> None:
         """Set the grad mode, and record it unless an `autograd.Function`'s own backward decides the gradient."""
         if running_function():

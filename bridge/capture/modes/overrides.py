@@ -150,9 +150,9 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
 class Overrides(TorchFunctionMode):
     """Runs each function's override in its place, and keeps the recorded grad mode right."""
 
-    def __init__(self) -> None:
+    def __init__(self, grad_mode: GradModeTracker) -> None:
         super().__init__()
-        self._grad_mode = GradModeTracker()
+        self._grad_mode = grad_mode
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

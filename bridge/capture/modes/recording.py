@@ -21,11 +21,15 @@ from bridge.adapters.torch import (
 )
 from bridge.adapters.torch_autograd import running_function
 from bridge.adapters.torch_state import is_unchanged, read_only_values
+from bridge.adapters.torch_tracer import plain_tracer
 from bridge.capture.context import context
 from bridge.capture.modes.counters import CounterArithmetic
+from bridge.capture.modes.deferral import Deferral
+from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.capture.modes.node_cache import NodeCache
 from bridge.capture.modes.overrides import Overrides
 from bridge.errors import BridgeError, user_line
+from bridge.graph.nodes import stack_trace
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -161,8 +165,12 @@ class _StandingIn(TorchFunctionMode):
 class _Locating(TorchFunctionMode):
     """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly.
 
-    As the outermost mode, it also turns the monitor off for the time of the op.
+    As the outermost mode, it also turns the monitor off for the time of the op, and offers the op to `deferral`.
     """
+
+    def __init__(self, deferral: Deferral | None, grad_mode: GradModeTracker) -> None:
+        super().__init__()
+        self._deferral, self._grad_mode = deferral, grad_mode
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -179,6 +187,12 @@ class _Locating(TorchFunctionMode):
             monitor.leave_op()
 
     def _run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+        if (
+            self._deferral
+            and self._grad_mode.is_recorded()
+            and (result := self._deferral.call(func, args, kwargs)) is not None
+        ):
+            return result
         if func is torch.Tensor.register_hook:
             cause = "a compiled backward program cannot run a tensor's hook"
             raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
@@ -186,8 +200,7 @@ class _Locating(TorchFunctionMode):
         outer = meta.get("stack_trace", "")
         if where:
             function = running_function()  # The graph shows nothing else of an autograd function.
-            name = f"{function[0]}.apply" if function else "forward"
-            meta["stack_trace"] = f'  File "{where.file}", line {where.line}, in {name}\n    \n'
+            meta["stack_trace"] = stack_trace(where, f"{function[0]}.apply" if function else "forward")
         try:
             return func(*args, **(kwargs or {}))
         except Exception:
@@ -210,19 +223,25 @@ def require_fake_kernel(target: object) -> None:
 def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]:
     """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again.
 
-    `fakes` stand in for real tensors, by their ids. The node cache is off if the program asks about autograd, since
-    its results have no history.
+    `fakes` stand in for real tensors, by their ids. Every call goes through PyTorch if the program asks about autograd,
+    since the results of the shortcuts have no history.
     """
     fakes = context.fakes if fakes is None else fakes
+    takes_shortcuts = not (context.monitor and context.monitor.reads.asks_autograd)
+    blocks, grad_mode = context.blocks, GradModeTracker()
+    can_defer = takes_shortcuts and plain_tracer() is not None
+    deferral = Deferral({} if fakes is None else fakes, [] if blocks is None else blocks) if can_defer else None
     with (
         context.using(is_recording=True, fakes=fakes),
         torch.fx.traceback.preserve_node_meta(),
-        contextlib.nullcontext() if context.monitor and context.monitor.reads.asks_autograd else NodeCache(),
+        NodeCache() if takes_shortcuts else contextlib.nullcontext(),
         _RunTimeIndexing(),
         _ScanningConstants(),
-        Overrides(),
+        Overrides(grad_mode),
         _StandingIn({} if fakes is None else fakes),
         CounterArithmetic(),
-        _Locating(),
+        _Locating(deferral, grad_mode),
     ):
         yield
+    if deferral:
+        deferral.finish(may_pack=blocks is not None)

@@ -63,13 +63,14 @@ def reshaped_input_error() -> BridgeError:
     return BridgeError(cause, fix="use a new view, such as x.t() for x.t_(), or x.unsqueeze(0) for x.unsqueeze_(0)")
 
 
-def _mutates(node: fx.Node) -> bool:
+def mutates(node: fx.Node) -> bool:
+    """Whether a node changes one of its operands."""
     op = node.target
     return isinstance(op, OpOverload) and (schema(op).is_mutable or running_statistics.updates_statistics(node))
 
 
 def has_mutation(graph: fx.Graph) -> bool:
-    return any(map(_mutates, all_nodes(graph)))
+    return any(map(mutates, all_nodes(graph)))
 
 
 @functools.cache
@@ -232,7 +233,7 @@ class _Functionalizer(Rewriter):
             return self._region_op(node, region)
         if running_statistics.updates_statistics(node):
             return self._norm_in_training(node)
-        if _mutates(node):
+        if mutates(node):
             return self._mutating_custom_op(node) if is_custom(node.target) else self._in_place_op(node)
         result = super().rewrite(node)
         call, item = (node.args[0], node.args[1]) if node.target is operator.getitem else (node, None)

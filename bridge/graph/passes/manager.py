@@ -70,6 +70,11 @@ def current_observer() -> GraphObserver:
     return _observer.get() or _ignore
 
 
+def is_observed() -> bool:
+    """Whether someone is shown the graph after each pass."""
+    return _observer.get() is not None
+
+
 def _ignore(name: str, graph: fx.Graph) -> None:
     """The observer when there is none."""
 

@@ -25,6 +25,7 @@ from bridge.lowering.rules import (
     recurrent,
     reductions,
     resampling,
+    rows,
     selection,
     special,
     strides,

@@ -84,6 +84,7 @@ def _define_backward(name: str, parameters: str, differentiable: Sequence[str], 
 for _name, (_parameters, _) in ops.UNITARIES.items():
     _tensors = [part.split()[1] for part in _parameters.split(", ") if part.startswith("Tensor")]
     _define_backward(_name, _parameters + ops.MODIFIED, _tensors)
+_define_backward("gates", ops.TABLE_PARAMETERS, ["shared", "batched"])
 _define_backward("prepare", "Tensor amplitudes, SymInt[] wires", ["amplitudes"])
 _define_backward("expval", "Tensor coefficients, str[] words", ["coefficients"], is_readout=True)
 _define_backward("var", "Tensor coefficients, str[] words", ["coefficients"], is_readout=True)

@@ -14,6 +14,7 @@ from dialects.quantum.ir.definition import Kernel, define
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.records import Gate
 from dialects.quantum.ir.register import REGISTER, Layout
+from dialects.quantum.ir.tables import check_table
 
 Tensor = torch.Tensor
 Wires = Sequence[Any]
@@ -76,6 +77,11 @@ def _fake_unitary(check: Kernel, q: Tensor, controls: Wires, adjoint: bool, **re
     return _fake_register(q)
 
 
+def _fake_gates(q: Tensor, adjoint: bool, **rest: Any) -> Tensor:
+    check_table(Layout.of(q), **rest)
+    return _fake_register(q)
+
+
 def _fake_prepare(q: Tensor, amplitudes: Tensor, wires: Wires) -> Tensor:
     validation.wires(Layout.of(q), wires)
     validation.batched(
@@ -129,6 +135,10 @@ UNITARY_NAMES = {
     for name, (parameters, check) in UNITARIES.items()
 }
 """The name of each of those ops."""
+
+TABLE_PARAMETERS = "Tensor shared, Tensor batched, str table, SymInt[] controls=[], bool adjoint=False"
+gates = _transform(f"gates(Tensor q, {TABLE_PARAMETERS}) -> Tensor", _fake_gates)
+"""A long run of gates, on the way to the native kernels. See `tables`."""
 
 alloc = _transform("alloc(int qubits, SymInt? batch=None, ScalarType? dtype=None) -> Tensor", _fake_alloc)
 clone = _transform("clone", _fake_register, consumes=False)

@@ -13,6 +13,7 @@ from dialects.quantum.ir.calls import angle_names, calls_of, expand
 from dialects.quantum.ir.checks import Wire
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.matrices import GateMatrix, X, fixed
+from dialects.quantum.ir.records import Call
 
 
 class Kind(enum.IntEnum):
@@ -40,6 +41,14 @@ class MatrixFamily(enum.IntEnum):
 _FAMILIES: dict[str | None, MatrixFamily] = {"X": MatrixFamily.ABOUT_X, "Y": MatrixFamily.ABOUT_Y}
 
 
+def kind_of(matrix: GateMatrix, controls: int) -> Kind:
+    return Kind.FLIP if matrix is X and controls < 2 else Kind.DIAGONAL if matrix.is_diagonal else Kind.DENSE
+
+
+def family_of(rotation: GateMatrix) -> MatrixFamily:
+    return MatrixFamily.PHASES if rotation.is_diagonal else _FAMILIES.get(rotation.axis, MatrixFamily.ANY)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """`matrix` at `parameter`, an angle; or with no `matrix`, `parameter` is the matrix itself.
@@ -57,19 +66,17 @@ class Step:
 
     @property
     def kind(self) -> Kind:
-        if self.matrix is X and len(self.controls) < 2:
-            return Kind.FLIP
-        if self.matrix is None and self.parameter is not None and self.parameter.shape[-1] == 4:
+        if self.matrix is not None:
+            return kind_of(self.matrix, len(self.controls))
+        if self.parameter is not None and self.parameter.shape[-1] == 4:
             return Kind.TWO_WIRES
-        return Kind.DIAGONAL if self.is_diagonal or (self.matrix and self.matrix.is_diagonal) else Kind.DENSE
+        return Kind.DIAGONAL if self.is_diagonal else Kind.DENSE
 
     @property
     def family(self) -> MatrixFamily:
         if self.matrix is None:
             return MatrixFamily.ANY
-        if self.parameter is None:
-            return MatrixFamily.FIXED
-        return MatrixFamily.PHASES if self.matrix.is_diagonal else _FAMILIES.get(self.matrix.axis, MatrixFamily.ANY)
+        return MatrixFamily.FIXED if self.parameter is None else family_of(self.matrix)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,12 +94,17 @@ class _Angle:
 
 
 @functools.lru_cache(maxsize=4096)
-def _template(name: str, word: str | None, wires: int, controls: int, adjoint: bool) -> list[tuple[Any, ...]]:
-    """Each step's target, controls, matrix and angle. Wires are positions in the op's wires, then its controls."""
+def template(name: str, word: str | None, wires: int, controls: int, adjoint: bool) -> list[tuple[Any, ...]]:
+    """Each step's target, controls, matrix and angle's name. Wires are positions in the op's, then in its controls."""
     places = {"wires": range(wires), "controls": range(wires, wires + controls), "word": word, "adjoint": adjoint}
     calls = calls_of(name, places | {key: _Angle(key) for key in angle_names(name)}, cnots_are_free=True)
+    return [row for call in calls for row in _rows(call)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _rows(whole: Call) -> list[tuple[Any, ...]]:
     rows = []
-    for call in expand(calls, lambda call: GATES[call.name].is_elementary):
+    for call in expand([whole], lambda call: GATES[call.name].is_elementary):
         (matrix,), (angle,) = GATES[call.name].factors, call.angles or [None]
         matrix = matrix.adjoint if call.adjoint else matrix
         if isinstance(angle, _Angle):
@@ -108,7 +120,7 @@ def steps_of(name: str, arguments: Mapping[str, Any]) -> list[Step]:
     own, controls = arguments["wires"], arguments["controls"]
     wires, rows = (
         [*own, *controls],
-        _template(name, arguments.get("word"), len(own), len(controls), arguments["adjoint"]),
+        template(name, arguments.get("word"), len(own), len(controls), arguments["adjoint"]),
     )
     return [
         Step(wires[target], tuple(wires[k] for k in others), matrix, arguments.get(angle))

@@ -15,6 +15,7 @@ from dialects.quantum.ir import ops
 from dialects.quantum.reference import tape
 
 aten = torch.ops.aten
+_MODIFIABLE = {*ops.UNITARY_NAMES, ops.gates}
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 
 
@@ -46,7 +47,7 @@ def _chain(last: fx.Node) -> list[fx.Node]:
     chain = [last]
     while chain[-1].op != "placeholder" and chain[-1].target is not ops.begin_modified:
         link = chain[-1]
-        if not (link.target in ops.UNITARY_NAMES or link.target in _COPIES or _region_of(link)):
+        if not (link.target in _MODIFIABLE or link.target in _COPIES or _region_of(link)):
             raise _not_a_gate(link)
         chain.append(_source(link))
     return chain[::-1]
@@ -67,7 +68,7 @@ def _modify(chain: list[fx.Node], user: fx.Node, controls: Sequence[Any], adjoin
     for link, (holder, argument, place) in list(zip(links, slots, strict=True))[:: -1 if adjoint else 1]:
         given: Any = holder.args[argument]
         holder.update_arg(argument, current if place is None else (*given[:place], current, *given[place + 1 :]))
-        if link.target in ops.UNITARY_NAMES:
+        if link.target in _MODIFIABLE:
             arguments = ext.bind(link.target, link.args, link.kwargs)  # type: ignore[arg-type]
             arguments |= {"controls": [*controls, *arguments["controls"]], "adjoint": arguments["adjoint"] != adjoint}
             link.args, link.kwargs = tuple(arguments.values()), {}

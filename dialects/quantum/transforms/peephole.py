@@ -7,12 +7,15 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from bridge import ext, hlo
 from bridge.ext import ir
+from dialects.quantum.ir.calls import angle_names
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.runs import GateOp, gate_runs
+from dialects.quantum.ir.tables import Source, Table
 
 Combine = Callable[[GateOp, GateOp], "list[GateOp] | None"]
 
@@ -54,6 +57,37 @@ def _cancel(first: GateOp, second: GateOp) -> list[GateOp] | None:
     return []
 
 
+def _surviving(table: Table) -> np.ndarray:
+    """Which gates of a table are left once each has been cancelled with an inverse before it on the same wires."""
+    keys: dict[Any, int] = {}
+    facts = []
+    for name, word, wires, controls, adjoint in table.gates:
+        record = GATES.get(name)
+        place = name, word, frozenset(wires) if record and record.is_symmetric else wires, frozenset(controls)
+        directions = (None, None) if record and record.is_own_inverse else (adjoint, not adjoint)
+        own, inverse = (keys.setdefault((place, direction), len(keys)) for direction in directions)
+        facts.append((own, inverse, (*wires, *controls), len(angle_names(name))))
+    is_kept, order = np.ones(len(table.order), bool), table.order.tolist()
+    angles, starts = (table.positions * len(Source) + table.sources).tolist(), table.first_angles.tolist()
+    history: dict[int, list[int]] = collections.defaultdict(lambda: [-1])
+    for position, gate in enumerate(order):
+        _, inverse, wires, count = facts[gate]
+        last = history[wires[0]][-1]
+        if (
+            last >= 0
+            and facts[order[last]][0] == inverse
+            and all(history[wire][-1] == last for wire in wires)
+            and angles[starts[last] : starts[last] + count] == angles[starts[position] : starts[position] + count]
+        ):
+            is_kept[[last, position]] = False
+            for wire in wires:
+                history[wire].pop()
+        else:
+            for wire in wires:
+                history[wire].append(position)
+    return is_kept
+
+
 def _signed_angle(gate: GateOp) -> hlo.Tensor:
     angle = hlo.convert(gate.arguments["angle"], torch.float64)
     return -angle if gate.arguments["adjoint"] else angle
@@ -75,6 +109,10 @@ def _merge(first: GateOp, second: GateOp) -> list[GateOp] | None:
 def cancel_inverses(module: ir.Operation) -> None:
     """Remove a gate and its inverse when no other gate touches their wires in between."""
     _combine_neighbours(module, _cancel)
+    for op in (op for op in ext.walk(module) if op.name == "quantum.gates"):
+        table = Table.parse(op.attributes["table"].value)
+        if not (is_kept := _surviving(table)).all():
+            op.attributes["table"] = ir.StringAttr.get(table.only(is_kept).text())
 
 
 @ext.register_pass("quantum-merge-rotations")

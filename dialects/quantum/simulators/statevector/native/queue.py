@@ -179,8 +179,9 @@ def unapply(machine: Machine, frame: Frame) -> None:
         slots = (sums + steps.count * ENTRIES).view(torch.int64)
         with k.loop(steps.count) as done:
             row = steps.row(steps.count - 1 - done)
-            store_matrix(adjoint(load_matrix(steps.matrix(row))), inverse)
-            slots[done] = _enqueue(state, row, inverse, done, sums)
+            with k.when(row[schedule.KIND] != int(Kind.SKIPPED)):
+                store_matrix(adjoint(load_matrix(steps.matrix(row))), inverse)
+                slots[done] = _enqueue(state, row, inverse, done, sums)
         flush(machine, state.header, sums)
         width = frame.result_shape(1)[1] * ENTRIES
         cotangents = frame.result(1, torch.float64) + copy * width
@@ -188,7 +189,7 @@ def unapply(machine: Machine, frame: Frame) -> None:
             cotangents[position] = 0.0
         with k.loop(steps.count) as done:
             row = steps.row(steps.count - 1 - done)
-            with k.when(row[schedule.KIND] != int(Kind.FLIP)):
+            with k.when((row[schedule.KIND] != int(Kind.FLIP)) & (row[schedule.KIND] != int(Kind.SKIPPED))):
                 matrix, after = load_matrix(steps.matrix(row)), sums + slots[done] * ENTRIES
                 cotangent = product(load_matrix(after), matrix)
                 store_matrix(cotangent, cotangents + row[schedule.MATRIX] * ENTRIES)

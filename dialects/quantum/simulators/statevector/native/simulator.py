@@ -51,7 +51,7 @@ def _wire_vector(wires: Sequence[Wire]) -> Tensor:
 
 class NativeSimulator(Simulator):
     max_controls = state.MAX_CONTROLS
-    supports_conditions = True
+    supports_conditions = takes_tables = True
 
     def __init__(self, layout: Layout, halves: int) -> None:
         super().__init__(layout, halves)
