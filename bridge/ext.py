@@ -11,6 +11,7 @@ from bridge.autodiff.tape import Reversal, reverse_branches
 from bridge.capture.context import is_capturing
 from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
+from bridge.capture.guards.monitor import unwatched
 from bridge.capture.modes.counters import exact_value
 from bridge.errors import bridge_error_like, hide_frames, user_line, warn
 from bridge.graph.deferred.packing import Run
@@ -120,6 +121,7 @@ __all__ += [
     "torch_dtype",
     "trip_count",
     "type_parameters",
+    "unwatched",
     "user_line",
     "warn",
     "write_atomically",

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bridge.adapters.torch import count_dispatch_modes, is_tracing, is_transforming
 
-_CPU = torch.device("cpu")
+_CPU, _PROXY = torch.device("cpu"), torch._C._TorchDispatchModeKey.PROXY
 _BYPASSED = functools.reduce(
     DispatchKeySet.add,
     (DispatchKey.PreDispatch, DispatchKey.PythonTLSSnapshot, DispatchKey.PythonDispatcher, DispatchKey.AutocastCPU),
@@ -38,6 +39,12 @@ def plain_tracer() -> Any:
     is_watched = count_dispatch_modes() > 1 or torch._C._is_any_autocast_enabled() or is_transforming()
     mode = None if is_watched or not is_tracing() else get_proxy_mode()
     return mode.tracer if mode is not None and mode.pre_dispatch else None
+
+
+def is_only_tracer(tracer: Any) -> bool:
+    """Whether this result of `plain_tracer` still gets the calls, and no other dispatch mode does."""
+    mode = _get_dispatch_mode_pre_dispatch(_PROXY)
+    return mode is not None and mode.tracer is tracer and count_dispatch_modes() <= 1
 
 
 def is_plain_fake(tensor: Any) -> bool:

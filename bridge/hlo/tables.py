@@ -15,7 +15,7 @@ _MIN_ROWS = 64
 def table(values: np.ndarray | torch.Tensor) -> Tensor:
     """Build a real constant that XLA gets as an argument. Programs that differ only in such values compile once."""
     built = constant(values)
-    built.value.owner.attributes[TABLE] = ir.UnitAttr.get()
+    built.value.owner.attributes[TABLE] = ir.BoolAttr.get(True)
     return built
 
 

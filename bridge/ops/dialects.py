@@ -90,7 +90,7 @@ def graph_rewrites() -> dict[str, Callable[[fx.Graph], None]]:
 
 
 def hooks_take_packed_runs() -> bool:
-    """Whether every `rewrite_graph` belongs to a dialect that packs runs. Any other is promised a node for each call."""
+    """Whether every `rewrite_graph` is of a dialect that packs runs. Any other is promised a node for each call."""
     return all(dialect.run_ops for dialect in _dialects.values() if dialect.rewrite_graph)
 
 

@@ -44,7 +44,7 @@ _abandoned: list[object] = []
 def _copy(frame: k.Frame, *, inward: bool) -> None:
     """The table has the first place in the mailbox, and then each tensor's size. The last place says "not done"."""
     mailbox, table = frame.operand(0, torch.int64), frame.operand(1, torch.int64)
-    with k.loop(frame.operand_shape(1)[0] - 1) as j, k.when(table[1 + j] > 0):
+    with k.loop(frame.operand_shape(1)[1] - 1) as j, k.when(table[1 + j] > 0):
         outside = k.Pointer.at(mailbox[table[0] + j], torch.int8)
         inside = frame.result(j, torch.int8) if inward else frame.operand(_FIRST_COPIED + j, torch.int8)
         k.call_c("memmove", torch.int64, *((inside, outside) if inward else (outside, inside)), table[1 + j])
@@ -69,6 +69,11 @@ def _spec(kind: ir.Type) -> hlo.Spec:
 
 def _bytes(spec: hlo.Spec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+def _table(first: int, specs: Sequence[hlo.Spec]) -> hlo.Tensor:
+    """It is a matrix, since XLA would compile a loop to compute a vector of two numbers."""
+    return hlo.constant([[first, *map(_bytes, specs)]])
 
 
 def _by_size(specs: Sequence[hlo.Spec]) -> tuple[list[int], list[int]]:
@@ -118,7 +123,7 @@ class CpuExecutable(Executable):
         self._idle: list[tuple[Any, Any]] = []
 
     def _wrap(self, module: ir.Operation) -> None:
-        """Give `module` a new `main`, which takes the mailbox, the flags for polls if any, the tables and the large inputs."""
+        """Give `module` a new `main`, which takes the mailbox, any flags for polls and tables, and large inputs."""
         inner, symbols = main_function(module), ir.SymbolTable(module)
         name = "program"
         while name in symbols:
@@ -143,12 +148,12 @@ class CpuExecutable(Executable):
                 )
             )
             if specs := [self._arguments[j] for j in self._small_inputs]:
-                table = hlo.constant([0, *map(_bytes, specs)])
+                table = _table(0, specs)
                 taken = hlo.custom_call(_LIBRARY.target("take"), [spec.type for spec in specs], [mailbox, table])
                 values.update(zip(self._small_inputs, taken, strict=True))
             call = func.CallOp([spec.type for spec in self._results], name, [values[j].value for j in sorted(values)])
             results = hlo.results_of(call.operation)
-            table = hlo.constant([len(self._small_inputs), *(_bytes(self._results[j]) for j in self._small_results)])
+            table = _table(len(self._small_inputs), [self._results[j] for j in self._small_results])
             operands = [mailbox, table, *(results[j] for j in self._small_results)]
             done = hlo.custom_call(_LIBRARY.target("give"), outputs[-1:], operands)
             func.ReturnOp([result.value for result in (*(results[j] for j in self._large_results), *done)])

@@ -16,10 +16,10 @@ def hoist_tables(module: ir.Operation) -> list[np.ndarray]:
     main, values = main_function(module), []
     arguments, results = signature.roles(main)
     for op in walk(main):
-        if op.name == "stablehlo.constant" and TABLE in op.attributes and 0 not in op.result.type.shape:
-            if (value := hlo.constant_value(hlo.Tensor(op.result))) is not None:
-                values.append(value)
-                replace(op, [signature.body(main).add_argument(op.result.type, main.location)])
+        is_table = op.name == "stablehlo.constant" and TABLE in op.attributes and 0 not in op.result.type.shape
+        if is_table and (value := hlo.constant_value(hlo.Tensor(op.result))) is not None:
+            values.append(value)
+            replace(op, [signature.body(main).add_argument(op.result.type, main.location)])
     if values:
         signature.declare(main, [*arguments, *({} for _ in values)], results)
     return values

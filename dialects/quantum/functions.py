@@ -8,6 +8,7 @@ import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 import bridge
@@ -64,12 +65,15 @@ def _drawn(op: Any, q: Register, shots: int, wires: Wires | None) -> torch.Tenso
     return result
 
 
-def _consuming(name: str, q: Register, *args: Any) -> Any:
-    """Call the op `name`, and mark `q` as consumed by it."""
-    op = getattr(torch.ops.quantum, name).default
+def _consuming(op: Any, q: Register, *args: Any) -> Any:
+    """Call an op, and mark `q` as consumed by it."""
+    if isinstance(q, torch.Tensor) and not _is_eager(q):
+        return op(q, *args)
     _unconsumed(q)
-    if name in ops.UNITARIES and _is_eager(q) and tape.record(name, ext.bind(op, (q, *args), {})):
-        result = q.clone()  # Recording here, above autograd, keeps the angles' history.
+    name = op.name().partition("::")[2]
+    if tape.is_open() and name in ops.UNITARIES:
+        tape.record(name, ext.bind(op, (q, *args), {}))  # Here, above autograd, the angles keep their history.
+        result = q.clone()
     else:
         result = _call(op, q, *args)
     _unconsumed(q, name)
@@ -77,6 +81,8 @@ def _consuming(name: str, q: Register, *args: Any) -> Any:
 
 
 def _integer(number: Any, role: str) -> Any:
+    if type(number) is int:
+        return number
     if isinstance(number, torch.Tensor):
         if number.numel() == 1 and not (number.dtype.is_floating_point or number.dtype.is_complex):
             return number.to(torch.int64).item() if number.dtype == torch.bool else number.item()
@@ -100,6 +106,8 @@ def _optional_wires(wires: Wires | None) -> list[Any] | None:
 def _tensor(values: Any, role: str, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
         return ext.exact_value(values)
+    if isinstance(values, np.floating):
+        values = float(values)
     if isinstance(values, (int, float, torch.SymInt, torch.SymFloat)):
         return torch.scalar_tensor(values, dtype=dtype)  # type: ignore[arg-type]
     if isinstance(values, (list, tuple)) and any(torch.is_tensor(leaf) for leaf in ext.pytree.tree_leaves(values)):
@@ -139,14 +147,16 @@ def _gate_docstring(gate: Gate, wires: Sequence[str]) -> str:
 def _gate_function(gate: Gate) -> Callable[..., Register]:
     """The public function of a gate: `(q, *angles, *wires)`."""
     names = (*gate.angles, *(string.ascii_lowercase[: gate.wire_count] if gate.wire_count > 1 else "w"))
-    name, count = gate.name, len(gate.angles)
+    name, count, op = gate.name, len(gate.angles), getattr(torch.ops.quantum, gate.name).default
 
+    @ext.unwatched
     def apply(q: Register, *args: Any, **kwargs: Any) -> Register:
-        if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
-            raise BridgeError(f"{name} takes (q, {', '.join(names)})", fix="pass each of those once")
-        args = (*args, *(kwargs[key] for key in names[len(args) :]))
+        if kwargs or len(args) != len(names):
+            if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
+                raise BridgeError(f"{name} takes (q, {', '.join(names)})", fix="pass each of those once")
+            args = (*args, *(kwargs[key] for key in names[len(args) :]))
         angles = [_tensor(angle, "an angle", torch.float64) for angle in args[:count]]
-        return _consuming(name, q, *angles, [_integer(wire, "a wire") for wire in args[count:]])
+        return _consuming(op, q, *angles, [_integer(wire, "a wire") for wire in args[count:]])
 
     apply.__name__ = apply.__qualname__ = name
     apply.__module__, apply.__doc__ = __package__, _gate_docstring(gate, names[count:])
@@ -158,12 +168,15 @@ def _gate_function(gate: Gate) -> Callable[..., Register]:
 GATE_FUNCTIONS = {name: _gate_function(gate) for name, gate in GATES.items()}
 
 
+@ext.unwatched
 def pauli_rot(q: Register, angle: Angle, word: str, wires: Wires) -> Register:
     """Apply exp(-i `angle` P / 2), for the Pauli `word` P, and return the next register.
 
     Raises a `BridgeError` unless `word` has one of I, X, Y and Z for each of `wires`.
     """
-    return _consuming("pauli_rot", q, _tensor(angle, "an angle", torch.float64), word, wire_list(wires))
+    return _consuming(
+        torch.ops.quantum.pauli_rot.default, q, _tensor(angle, "an angle", torch.float64), word, wire_list(wires)
+    )
 
 
 def unitary(q: Register, matrix: Any, wires: Wires) -> Register:
@@ -172,7 +185,9 @@ def unitary(q: Register, matrix: Any, wires: Wires) -> Register:
     The first wire is the most significant bit of the matrix's indices. A matrix that is not unitary raises a
     `BridgeError` that is also a `ValueError`.
     """
-    return _consuming("unitary", q, _tensor(matrix, "a matrix", torch.complex128), wire_list(wires))
+    return _consuming(
+        torch.ops.quantum.unitary.default, q, _tensor(matrix, "a matrix", torch.complex128), wire_list(wires)
+    )
 
 
 def prepare(q: Register, amplitudes: Any, wires: Wires) -> Register:
@@ -180,7 +195,7 @@ def prepare(q: Register, amplitudes: Any, wires: Wires) -> Register:
 
     Raises a `BridgeError` that is also a `ValueError` unless the wires are in the zero state and the norm is 1.
     """
-    return _consuming("prepare", q, _tensor(amplitudes, "amplitudes", torch.complex128), wire_list(wires))
+    return _consuming(ops.prepare, q, _tensor(amplitudes, "amplitudes", torch.complex128), wire_list(wires))
 
 
 def measure(
@@ -192,7 +207,7 @@ def measure(
     the wire. Outcomes are bools, so their parity is `a ^ b`, and `a + b` is `or`.
     """
     outcome = None if postselect is None else int(postselect)
-    return _consuming("measure", q, _integer(w, "a wire"), reset, outcome)
+    return _consuming(ops.measure, q, _integer(w, "a wire"), reset, outcome)
 
 
 def reset(q: Register, w: Wire) -> Register:

@@ -24,6 +24,7 @@ class Marker(enum.Enum):
     ALL = "the key that stands for all the contents of a holder"
 
 
+_SIMPLEST = {int, float, str, bool, type(None)}
 ARGUMENTS: Path = (("arguments",),)
 """Starts the paths into a call's arguments."""
 ALL_STEP = ("all",)
@@ -32,7 +33,10 @@ ALL_STEP = ("all",)
 
 def is_constant(value: object) -> bool:
     """Whether a value is immutable all through, and so compares by value."""
-    return issubclass(type(value), PLAIN) or (type(value) is tuple and all(map(is_constant, value)))
+    kind = type(value)
+    if kind is tuple:
+        return _SIMPLEST.issuperset(map(type, value)) or all(map(is_constant, value))  # type: ignore[call-overload]
+    return kind in _SIMPLEST or (kind is not list and issubclass(kind, PLAIN))
 
 
 def constant_key(value: object) -> Hashable:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from bridge.adapters.torch import hide_from_dynamo, pytree
+from bridge.adapters.torch import FakeTensor, hide_from_dynamo, pytree
 from bridge.adapters.torch_state import (
     AUTOGRAD_MODULES,
     MODULE_ACCESSORS,
@@ -22,6 +24,7 @@ from bridge.adapters.torch_state import (
     enters_dynamo,
 )
 from bridge.adapters.torch_tracer import without_function_modes
+from bridge.capture.context import context
 from bridge.capture.guards.bytecode import Names, names_in
 from bridge.capture.guards.holders import ARGUMENTS, Path, is_constant
 from bridge.capture.guards.origins import Origin, origin_of
@@ -32,6 +35,9 @@ from bridge.errors import SourceLine, is_user_file, user_line
 _AUTOGRAD_QUESTIONS = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad", "grad_fn", "is_leaf", "grad"}
 _IMPORTING = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 _RETURNING = compile("vars(result)", "<result>", "eval")
+_PLAIN = {FakeTensor, torch.Tensor, torch.nn.Parameter, int, float, bool, str, range, np.float64, np.int64}
+Function = TypeVar("Function", bound=Callable[..., Any])
+_CONTAINERS = (dict, list, tuple)
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType)
 
 
@@ -63,7 +69,7 @@ class Monitor:
         """For each code that computes names, the objects that it was seen to reach."""
         self._outer: Any = None
         self._hook: Any = None
-        self._op_depth = self._import_depth = 0
+        self._is_paused, self._import_depth = False, 0
         self._outer_compile = dynamo_compile()
         with without_function_modes():
             self.snapshot = Snapshot(program, reads, self._reached)
@@ -78,6 +84,7 @@ class Monitor:
         profiler = sys.getprofile()
         outer = self._outer = profiler if callable(profiler) else None
         settled, reflecting, note = self._settled, self._reflecting, torch.compiler.disable(self._note)
+        known = self.snapshot.paths
 
         def hook(frame: types.FrameType, event: Any, value: Any) -> None:
             if outer is not None:
@@ -86,8 +93,12 @@ class Monitor:
                 if id(frame.f_code) not in settled:
                     note(frame, event, value)
             elif event == "return":
-                if frame.f_code is _IMPORTING or (reflecting and id(getattr(frame.f_back, "f_code", 0)) in reflecting):
+                if frame.f_code is _IMPORTING:
                     note(frame, event, value)
+                elif reflecting and (id(value) in known or type(value) in _CONTAINERS):
+                    seen = reflecting.get(id(getattr(frame.f_back, "f_code", 0)))
+                    if seen is not None and id(value) not in seen:
+                        note(frame, event, value)
             elif event == "c_call" and value in UNREPEATABLE_CALLS:
                 note(frame, event, value)
 
@@ -103,16 +114,19 @@ class Monitor:
             else:  # cProfile's is not a Python function.
                 profiler.enable()  # type: ignore[union-attr]
 
-    def enter_op(self) -> None:
-        """Stop watching until the matching `leave_op`: what runs inside a torch op is not the program."""
-        self._op_depth += 1
+    def pause(self) -> bool:
+        """Stop watching: what runs inside a torch op is not the program. If this returns True, `resume` afterwards."""
+        if self._is_paused:
+            return False
         if self._hook:
             sys.setprofile(self._outer)
+        self._is_paused = True
+        return True
 
-    def leave_op(self) -> None:
+    def resume(self) -> None:
         """Watch again, unless it is Dynamo that called the op."""
-        self._op_depth -= 1
-        if self._hook and not self._op_depth and dynamo_compile() is self._outer_compile:
+        self._is_paused = False
+        if self._hook and not (self.assumes_all_run and dynamo_compile() is not self._outer_compile):
             sys.setprofile(self._hook)
 
     def _note(self, frame: types.FrameType, event: str, value: Any) -> None:
@@ -200,12 +214,15 @@ class Monitor:
                 pending += (part for part in parts if id(part) in snapshot.paths)
             elif id(value) not in seen and not issubclass(type(value), torch.Tensor):
                 seen.add(id(value))
+                if type(value) in (list, tuple):  # They have no attributes, and may be long.
+                    pending += (x for x in value if id(x) in snapshot.paths and not issubclass(type(x), _DEFINITIONS))
+                    continue
                 kinds = [value] if issubclass(type(value), types.ModuleType) else type(value).__mro__
                 added = set(map(Identity, value.__mro__ if issubclass(type(value), type) else kinds))
                 added -= self.reads.reflected
                 self.reads.reflected |= added
                 snapshot.extend(added)
-                is_open = is_own or type(value) in (dict, list, tuple)
+                is_open = is_own or type(value) is dict
                 for path, child in snapshot.children(value, is_new=False):
                     is_state = not is_constant(child) and not issubclass(type(child), _DEFINITIONS)
                     pending += [child] if is_state and (is_open or path[-1] in names.attributes) else []
@@ -269,6 +286,32 @@ class Monitor:
             for line in names_in(code).lines.get(step, ())
         ]
         return min(found, key=lambda entry: entry[:2])[2] if found else None
+
+
+def unwatched(function: Function) -> Function:
+    """Decorator for a dialect's function that is called thousands of times, and runs none of the user's code.
+
+    Capture does not watch it for reads of Python state if it gets only tensors, numbers, strings and lists of those.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or torch.compiler.is_dynamo_compiling() or (monitor := context.monitor) is None:
+            return function(*args, **kwargs)
+        was_watching = monitor.pause()
+        try:
+            if _PLAIN.issuperset(map(type, args)) or _is_plain(args):
+                return function(*args)
+        finally:
+            if was_watching:
+                monitor.resume()
+        return function(*args)
+
+    return call  # type: ignore[return-value]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _PLAIN
 
 
 def _origin(code: types.CodeType, scope: dict[str, Any]) -> Origin:

@@ -180,10 +180,10 @@ class Snapshot:
 
     def reach(self, values: Iterable[tuple[Path, Any]]) -> None:
         """Record these values and all that can be named through them, depth first."""
-        pending = [iter(values)]
+        pending, unguarded = [iter(values)], self.reads.unguarded
         while pending:
             for path, value in pending[-1]:
-                if path in self.reads.unguarded:
+                if unguarded and path in unguarded:
                     continue
                 if is_constant(value):
                     self.facts.append((path, constant_key(value)))
@@ -208,16 +208,19 @@ class Snapshot:
             self.reach(self.children(value, is_new=False))
 
     def _register(self, path: Path, value: Any) -> None:
-        if self._on_reach:
-            self._on_reach(value)
         kind: Any = type(value)
+        is_sequence = kind is list or kind is tuple
+        if self._on_reach and not is_sequence:
+            self._on_reach(value)
         self.objects[path], self.paths[id(value)] = value, path
+        if is_sequence:
+            return self.facts.append((path, kind))
         fact: Hashable = Identity(value) if is_opaque(kind) or _is_machinery(kind) else kind
         if issubclass(kind, torch.Tensor) and is_ordinary(value):
             self.tensors[path], fact = value, torch.Tensor
         elif kind is types.FunctionType:
             fact = value.__code__, Identity(value.__globals__)
-        self.facts.append((path, fact))
+        return self.facts.append((path, fact))
 
     def _hold(self, holder: Holder, path: Path, owner: Any, names: Collection[str] | None) -> Holder:
         """Record a holder, or let the one that is known for its place show more names."""
@@ -244,6 +247,14 @@ class Snapshot:
     def children(self, value: Any, *, is_new: bool = True) -> Children:
         """The values that can be named through an object, with their paths. It records the holders on the way."""
         path = self.paths[id(value)]
+        if type(value) is tuple:  # Lists of gates consist of thousands of these two.
+            return (((*path, k), part) for k, part in enumerate(value))
+        if type(value) is list and not self.reads.unguarded:
+            holder = self._hold(SequenceHolder(value), path, value, None)
+            return (((*holder.path, k), part) for k, part in holder.contents.items())
+        return self._children(value, path, is_new)
+
+    def _children(self, value: Any, path: Path, is_new: bool) -> Children:
         kind: Any = type(value)
 
         def wait_for(*keys: Iterable[Any]) -> None:

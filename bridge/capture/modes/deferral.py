@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, fx
 
 from bridge.adapters import torch_tracer as tracing
-from bridge.adapters.torch import FakeTensor, OpOverload, count_dispatch_modes, current_fake_mode
-from bridge.adapters.torch_state import current_tracer
+from bridge.adapters.torch import FakeTensor, OpOverload, current_fake_mode
 from bridge.capture.context import context
 from bridge.capture.modes.counters import is_counter
+from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.capture.modes.spellings import POINTWISE, QUESTIONS, Spelling
 from bridge.errors import user_line
 from bridge.graph.deferred import records
@@ -31,6 +31,7 @@ from bridge.ops.dialects import run_packers
 _FLOATS = (torch.float32, torch.float64)
 _VIEWS = (Kind.PICK, Kind.ITEM, Kind.UNBIND)
 _CONSTANTS = (int, bool, str, type(None), torch.dtype)
+_INT = {int}
 _WHOLE = slice(None)
 _MAX_EXACT = 2**53
 
@@ -41,6 +42,11 @@ class _UnusualError(Exception):
 
 def _type_of(tensor: Tensor) -> TensorType:
     return TensorType(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+@functools.cache
+def _scalar_type(dtype: torch.dtype) -> TensorType:
+    return TensorType(torch.Size(), (), dtype)
 
 
 def _number(value: Any) -> Any:
@@ -77,15 +83,15 @@ def _is_pure(node: fx.Node) -> bool:
 @functools.lru_cache(1024, typed=True)
 def _pointwise_form(op: Any, types: tuple[Any, ...], *args: Any) -> Form:
     """The operands are floats, and scalars or vectors of one size. A scalar's dtype counts only among scalars."""
-    shape, _, dtype = max((x for x in types if type(x) is TensorType), key=lambda x: (len(x.shape), x.dtype.itemsize))
+    shape, _, dtype = max(types, key=lambda x: (len(x.shape), x.dtype.itemsize))
     return Form(Kind.POINTWISE, op, args, result=TensorType(shape, (1,) * len(shape), dtype))
 
 
 class Deferral:
     """The records of one graph that is being traced. `call` takes the calls that can be deferred."""
 
-    def __init__(self, fakes: Mapping[int, Tensor], blocks: list[Block]) -> None:
-        self._fakes, self._blocks = fakes, blocks
+    def __init__(self, fakes: Mapping[int, Tensor], blocks: list[Block], grad_mode: GradModeTracker) -> None:
+        self._fakes, self._blocks, self._grad_mode = fakes, blocks, grad_mode
         self._tracer = tracing.plain_tracer()
         self._fake = tracing.FakeMaker(current_fake_mode())
         self._markers: dict[Block, fx.Node] = {}
@@ -113,11 +119,11 @@ class Deferral:
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """The result of a call, or None if it must go through PyTorch."""
         handler = self._handlers.get(func)
-        if handler is None or not tracing.has_plain_dispatch():
+        if handler is None or torch.is_grad_enabled() != self._grad_mode.recorded or not tracing.has_plain_dispatch():
             return None
         if context.rehearsal is not None:
             self._block = None
-        elif count_dispatch_modes() > 1 or current_tracer() is not self._tracer:
+        elif not tracing.is_only_tracer(self._tracer):
             return None
         with tracing.without_function_modes():
             try:
@@ -193,11 +199,13 @@ class Deferral:
 
     def _pick(self, tensor: Any, index: Any) -> Tensor:
         tensor = self._traced(tensor)
-        items = (index,) if type(index) is int else _full_index(index, tensor.ndim)
-        picked = sum(type(item) is int for item in items)
-        is_sliced = picked + items.count(_WHOLE) < len(items)
-        if tensor.ndim - picked != 1 if is_sliced else not picked:
-            raise _UnusualError
+        items, picked = (index,), 1
+        if type(index) is not int:
+            items = _full_index(index, tensor.ndim)
+            picked = list(map(type, items)).count(int)
+            is_sliced = picked + items.count(_WHOLE) < len(items)
+            if tensor.ndim - picked != 1 if is_sliced else not picked:
+                raise _UnusualError
         self._open()
         source, whole = self._operand(tensor)
         with tracing.without_dispatch_modes():
@@ -205,9 +213,10 @@ class Deferral:
                 meta = whole[items]
             except (IndexError, ValueError):
                 raise _UnusualError from None
-            if meta.shape == whole.shape:
+            kind = _scalar_type(source.type.dtype) if picked == len(source.type.shape) else _type_of(meta)
+            if kind.shape == source.type.shape:
                 raise _UnusualError
-            return self._stand_in(records.PICK, (source, items), meta, _type_of(meta))
+            return self._stand_in(records.PICK, (source, items), meta, kind)
 
     def _unbind(self, tensor: Any, dim: Any = 0) -> tuple[Tensor, ...]:
         tensor = self._traced(tensor)
@@ -231,13 +240,19 @@ class Deferral:
         return self._fresh(_FLOAT64, operands)
 
     def _pointwise(self, spelling: Spelling, *args: Any) -> Tensor:
-        given = [self._traced(x) if isinstance(x, Tensor) else _number(x) for x in args]
-        tensors = [x for x in given if type(x) is FakeTensor]
-        if "".join("T" if type(x) is FakeTensor else "n" for x in given) not in spelling.signatures:
-            raise _UnusualError
-        if any(x.ndim > 1 or x.dtype not in _FLOATS or is_counter(x) for x in tensors):
-            raise _UnusualError
-        if len({x.shape for x in tensors if x.ndim}) > 1:
+        given, signature, shapes = [], "", set()
+        for value in args:
+            if type(value) is float or not isinstance(value, Tensor):
+                given.append(_number(value))
+                signature += "n"
+                continue
+            given.append(tensor := self._traced(value))
+            shape, _, dtype = tensor._record.type if "_record" in tensor.__dict__ else _type_of(tensor)
+            if len(shape) > 1 or dtype not in _FLOATS or is_counter(tensor):
+                raise _UnusualError
+            shapes.update(shape)
+            signature += "T"
+        if signature not in spelling.signatures or len(shapes) > 1:
             raise _UnusualError
         self._open()
         if spelling.first:
@@ -247,19 +262,19 @@ class Deferral:
         return self._apply(spelling.op, (...,) * len(given), given)
 
     def _apply(self, op: Any, args: tuple[Any, ...], given: Sequence[Any]) -> Tensor:
-        operands = tuple(self._operand(x)[0] if type(x) is FakeTensor else x for x in given)
-        types = tuple(x.type if type(x) is Record else type(x) for x in operands)
+        operands = tuple([self._operand(x)[0] if type(x) is FakeTensor else x for x in given])
+        types = tuple([x.type for x in operands if type(x) is Record])
         return self._fresh(_pointwise_form(op, types, *args), operands)
 
     def _link(self, op: Any, *args: Any) -> Tensor:
-        given = [self._traced(x) if isinstance(x, Tensor) else x for x in args]
+        given = [x if type(x) is list or not isinstance(x, Tensor) else self._traced(x) for x in args]
         self._open()
         key, operands = [op], []
         for value in given:
             if type(value) is FakeTensor:
                 operands.append(self._operand(value, may_be_known=True)[0])
                 key.append(operands[-1].type)
-            elif type(value) is list and all(type(item) is int for item in value):
+            elif type(value) is list and _INT.issuperset(map(type, value)):
                 key.append(tuple(value))
             elif type(value) in _CONSTANTS:
                 key.append((type(value), value))
@@ -314,7 +329,7 @@ _FLOAT64 = Form(
     torch.ops.aten.scalar_tensor.default,
     (...,),
     {"dtype": torch.float64, "device": torch.device("cpu"), "pin_memory": False},
-    TensorType(torch.Size(), (), torch.float64),
+    _scalar_type(torch.float64),
 )
 
 

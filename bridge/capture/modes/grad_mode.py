@@ -26,12 +26,9 @@ class GradModeTracker:
     """For a function mode, which hands it each switch of the grad mode and calls `before_op` for all else."""
 
     def __init__(self) -> None:
-        self._recorded = torch.is_grad_enabled()
+        self.recorded = torch.is_grad_enabled()
+        """The grad mode as the graph has it."""
         self._function: FrameType | None = None
-
-    def is_recorded(self) -> bool:
-        """Whether the graph knows of the present grad mode."""
-        return torch.is_grad_enabled() == self._recorded
 
     def switch(self, is_enabled: bool) -> None:
         """Set the grad mode, and record it unless an `autograd.Function`'s own backward decides the gradient."""
@@ -40,8 +37,8 @@ class GradModeTracker:
                 set_grad_enabled(is_enabled)
         else:
             # A checkpoint's backward runs its function again with gradients on, so that is the run to record.
-            self._recorded = self._recorded if is_in_function() and is_checkpoints_own_switch() else is_enabled
-            set_grad_enabled(self._recorded)
+            self.recorded = self.recorded if is_in_function() and is_checkpoints_own_switch() else is_enabled
+            set_grad_enabled(self.recorded)
 
     def before_op(self) -> None:
         """Record a switch that was missed, or the start of an `autograd.Function`."""
@@ -49,8 +46,8 @@ class GradModeTracker:
             if function[1] not in (None, self._function):
                 self._function = function[1]
                 _mark_arguments(function[1])
-        elif torch.is_grad_enabled() != self._recorded and not (self._recorded and is_in_function()):
-            self.switch(not self._recorded)
+        elif torch.is_grad_enabled() != self.recorded and not (self.recorded and is_in_function()):
+            self.switch(not self.recorded)
 
 
 def _mark_arguments(frame: FrameType) -> None:

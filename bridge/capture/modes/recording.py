@@ -168,9 +168,9 @@ class _Locating(TorchFunctionMode):
     As the outermost mode, it also turns the monitor off for the time of the op, and offers the op to `deferral`.
     """
 
-    def __init__(self, deferral: Deferral | None, grad_mode: GradModeTracker) -> None:
+    def __init__(self, deferral: Deferral | None) -> None:
         super().__init__()
-        self._deferral, self._grad_mode = deferral, grad_mode
+        self._deferral = deferral
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -178,21 +178,17 @@ class _Locating(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         monitor = context.monitor
-        if monitor is None or (kwargs and any(map(callable, kwargs.values()))):  # Such as a `distance_function`.
-            return self._run(func, args, kwargs)
-        monitor.enter_op()
+        if kwargs and any(map(callable, kwargs.values())):  # Such as a `distance_function`, which must be watched.
+            monitor = None
+        was_watching = monitor is not None and monitor.pause()
         try:
-            return self._run(func, args, kwargs)
+            result = self._deferral.call(func, args, kwargs) if self._deferral else None
+            return self._run(func, args, kwargs) if result is None else result
         finally:
-            monitor.leave_op()
+            if was_watching:
+                monitor.resume()
 
     def _run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
-        if (
-            self._deferral
-            and self._grad_mode.is_recorded()
-            and (result := self._deferral.call(func, args, kwargs)) is not None
-        ):
-            return result
         if func is torch.Tensor.register_hook:
             cause = "a compiled backward program cannot run a tensor's hook"
             raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
@@ -230,7 +226,9 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
     takes_shortcuts = not (context.monitor and context.monitor.reads.asks_autograd)
     blocks, grad_mode = context.blocks, GradModeTracker()
     can_defer = takes_shortcuts and plain_tracer() is not None
-    deferral = Deferral({} if fakes is None else fakes, [] if blocks is None else blocks) if can_defer else None
+    deferral = (
+        Deferral({} if fakes is None else fakes, [] if blocks is None else blocks, grad_mode) if can_defer else None
+    )
     with (
         context.using(is_recording=True, fakes=fakes),
         torch.fx.traceback.preserve_node_meta(),
@@ -240,7 +238,7 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
         Overrides(grad_mode),
         _StandingIn({} if fakes is None else fakes),
         CounterArithmetic(),
-        _Locating(deferral, grad_mode),
+        _Locating(deferral),
     ):
         yield
     if deferral:

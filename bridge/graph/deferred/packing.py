@@ -31,7 +31,7 @@ class Run:
     _packer: _Packer
 
     def add(self, op: Any, args: Sequence[Any], like: Record) -> fx.Node:
-        """Append a call of `op`, with the result type and the source line of the call `like`. `args` may hold records."""
+        """Append a call of `op`, with the result type and the line of the call `like`. `args` may hold records."""
         self._packer.has_packed |= op not in run_packers
         given = [self._packer.node_of(x) if type(x) is Record else x for x in args]
         return self._packer.add(op, given, like.type.meta(), like.site)

@@ -22,9 +22,6 @@ COLUMNS = KIND, TARGET, CONTROLS, MATRIX, FAMILY = range(5)
 ENTRIES = 8
 """A matrix is its four entries, row by row, each as its real and imaginary part. One of 4×4 counts as four."""
 
-PARTS = ("constant", "cosine", "sine")
-"""The fields of a `GateMatrix`."""
-
 _MAX_SOURCE_SIZE = 1 << 16
 _MAX_SELECTED = 8  # XLA fuses so many choices into one step.
 
@@ -83,6 +80,10 @@ def host_entries(matrices: Sequence[np.ndarray]) -> np.ndarray:
     return flat.view(np.float64).reshape(-1, ENTRIES)
 
 
+def _entries(matrices: Sequence[np.ndarray]) -> hlo.Tensor:
+    return hlo.constant(host_entries(matrices))
+
+
 def real_entries(matrix: hlo.Tensor) -> hlo.Tensor:
     """Shape (..., 2, 2) as (..., 1, ENTRIES), or (..., 4, 4) as (..., 4, ENTRIES)."""
     exact = hlo.convert(matrix, torch.complex128)
@@ -96,22 +97,6 @@ def complex_entries(entries: hlo.Tensor) -> hlo.Tensor:
     return hlo.make_complex(hlo.pick(parts, parts.ndim - 1, 0), hlo.pick(parts, parts.ndim - 1, 1))
 
 
-class Rotations:
-    """The matrices `constant + cos(rate * angle) * cosine + sin(rate * angle) * sine`, one for each angle of a row."""
-
-    def __init__(self, angles: hlo.Tensor, rates: hlo.Tensor, *parts: hlo.Tensor) -> None:
-        self._rates, (self._constant, self._cosine, self._sine) = rates, parts
-        self._cos, self._sin = (hlo.unsqueeze(hlo.unary(name, angles * rates), angles.ndim) for name in PARTS[1:])
-
-    def matrices(self) -> hlo.Tensor:
-        return self._constant + self._cos * self._cosine + self._sin * self._sine
-
-    def gradients(self, cotangents: hlo.Tensor) -> hlo.Tensor:
-        """From the cotangents of the matrices, those of the angles."""
-        slopes = self._cos * self._sine - self._sin * self._cosine
-        return hlo.reduce("add", cotangents * slopes, [cotangents.ndim - 1]) * self._rates
-
-
 @dataclasses.dataclass
 class _Group:
     """The steps whose matrices have one batch shape, in the order of their rows: rotations, then given matrices."""
@@ -120,24 +105,37 @@ class _Group:
     rotations: list[Step] = dataclasses.field(default_factory=list)
     given: list[Step] = dataclasses.field(default_factory=list)
 
+    def _parts(self, name: str) -> hlo.Tensor:
+        return _entries([getattr(step.matrix, name) for step in self.rotations])
+
     @functools.cached_property
-    def _waves(self) -> Rotations:
+    def _rates(self) -> hlo.Tensor:
+        return hlo.constant([step.matrix.rate for step in self.rotations if step.matrix])
+
+    @functools.cached_property
+    def _waves(self) -> tuple[hlo.Tensor, hlo.Tensor]:
         angles = [step.parameter for step in self.rotations if step.parameter is not None]
         joined = hlo.stack([hlo.convert(a, torch.float64) for a in angles], 1) if self.batch else _gathered(angles)
-        matrices = [step.matrix for step in self.rotations if step.matrix]
-        parts = (hlo.constant(host_entries([getattr(matrix, name) for matrix in matrices])) for name in PARTS)
-        return Rotations(joined, hlo.constant([matrix.rate for matrix in matrices]), *parts)
+        cosine, sine = (
+            hlo.unsqueeze(hlo.unary(name, joined * self._rates), joined.ndim) for name in ("cosine", "sine")
+        )
+        return cosine, sine
 
     def matrices(self) -> list[hlo.Tensor]:
-        given = [real_entries(step.parameter) for step in self.given if step.parameter is not None]
-        return [self._waves.matrices(), *given] if self.rotations else given
+        parts = [real_entries(step.parameter) for step in self.given if step.parameter is not None]
+        if self.rotations:
+            cosine, sine = self._waves
+            parts.insert(0, self._parts("constant") + cosine * self._parts("cosine") + sine * self._parts("sine"))
+        return parts
 
     def gradients(self, cotangents: hlo.Tensor) -> dict[Step, hlo.Tensor]:
         """From the cotangents of the matrices, that of each step's parameter."""
         rows, count = len(self.batch), len(self.rotations)
         found = {step: complex_entries(hlo.pick(cotangents, rows, count + k)) for k, step in enumerate(self.given)}
         if self.rotations:
-            angles = self._waves.gradients(hlo.narrow(cotangents, rows, 0, count))
+            cosine, sine = self._waves
+            slopes = cosine * self._parts("sine") - sine * self._parts("cosine")
+            angles = hlo.reduce("add", hlo.narrow(cotangents, rows, 0, count) * slopes, [rows + 1]) * self._rates
             found |= {step: hlo.pick(angles, rows, k) for k, step in enumerate(self.rotations)}
         return found
 
@@ -181,9 +179,7 @@ class Schedule:
         self.table = integer_table(
             [(_kind(s), s.target, wire_mask(s.controls), rows[s], int(s.family)) for s in steps], len(COLUMNS)
         )
-        self.shared = hlo.concatenate(
-            [hlo.constant(host_entries([matrix.constant for matrix in constants])), *shared.matrices()]
-        )
+        self.shared = hlo.concatenate([_entries([matrix.constant for matrix in constants]), *shared.matrices()])
         self.batched = hlo.concatenate(batched.matrices() or [hlo.full((copies, 0, ENTRIES), 0, torch.float64)], 1)
         self.cotangents_shape = (copies, self.shared.shape[0] + self.batched.shape[1], ENTRIES)
 

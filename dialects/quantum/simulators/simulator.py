@@ -50,8 +50,6 @@ class Simulator(abc.ABC):
     """A step with more controls than this goes to `apply_isometry`."""
     supports_conditions = False
     """Whether `apply` takes steps that have a condition."""
-    takes_tables = False
-    """Whether `apply` and `unapply` take a `TableSchedule`, whose steps they can read only at run time."""
 
     def __init__(self, layout: Layout, halves: int) -> None:
         self.layout, self.halves = layout, halves

@@ -8,8 +8,9 @@ from collections.abc import Collection
 from bridge import ext
 from bridge.ext import ir
 from dialects.quantum.ir.register import Layout
-from dialects.quantum.simulators import backward, forward, lowering, tables  # noqa: F401  Importing them fills the rules.
+from dialects.quantum.simulators import backward, forward, lowering  # noqa: F401  Importing them fills the rules.
 from dialects.quantum.simulators.methods import Life, Method
+from dialects.quantum.simulators.statevector.native import tables  # noqa: F401
 from dialects.quantum.simulators.statevector.native.simulator import NativeSimulator
 from dialects.quantum.simulators.statevector.stablehlo.simulator import StablehloSimulator
 

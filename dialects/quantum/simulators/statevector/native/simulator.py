@@ -14,7 +14,7 @@ from dialects.quantum.ir.checks import Wire
 from dialects.quantum.ir.register import Layout
 from dialects.quantum.simulators.schedule import Schedule, integer_table
 from dialects.quantum.simulators.simulator import STATE, Pauli, Simulator, Tensor
-from dialects.quantum.simulators.statevector.native import paulis, queue, state, walks
+from dialects.quantum.simulators.statevector.native import angles, paulis, queue, state, walks
 from dialects.quantum.simulators.statevector.native.state import Machine, Tuning
 
 Kernel = Callable[[Machine, kernels.Frame], None]
@@ -22,6 +22,11 @@ Kernel = Callable[[Machine, kernels.Frame], None]
 TUNING = Tuning(kernels.vector_bytes())
 _SHORT_QUEUE, _MEDIUM_QUEUE = 32, 80
 _MIN_PIECES = 64
+_COMPANIONS: dict[Kernel, Sequence[Callable[[kernels.Frame], None]]] = {
+    queue.apply: [angles.matrices],
+    queue.unapply: [angles.matrices, angles.gradients],
+}
+"""Small kernels that are compiled with a large one. A library of their own would take longer than they do."""
 _SOURCES = [
     "dialects.quantum.ir.validation",
     "dialects.quantum.simulators.schedule",
@@ -41,7 +46,7 @@ def _library(machine: Machine, kernel: Kernel) -> kernels.Library:
     )
     job = f"planned_{kernel.__name__}" if machine.plans else kernel.__name__
     name = f"quantum_{job}_{machine.halves}x{machine.lanes}xf{8 * machine.real.itemsize}{tuning}"
-    generators = {"run": functools.partial(kernel, machine)}
+    generators = {"run": functools.partial(kernel, machine), **{f.__name__: f for f in _COMPANIONS.get(kernel, ())}}
     return kernels.Library(name, generators, sources=_SOURCES, parameters=(machine, kernel.__module__))
 
 
@@ -51,7 +56,7 @@ def _wire_vector(wires: Sequence[Wire]) -> Tensor:
 
 class NativeSimulator(Simulator):
     max_controls = state.MAX_CONTROLS
-    supports_conditions = takes_tables = True
+    supports_conditions = True
 
     def __init__(self, layout: Layout, halves: int) -> None:
         super().__init__(layout, halves)
@@ -67,12 +72,19 @@ class NativeSimulator(Simulator):
         words = state.HEADER_WORDS + self.capacity * state.ENTRY_WORDS + amplitudes
         return hlo.tensor_type((self.layout.copies, words), torch.int64)
 
+    def _target(self, kernel: Kernel, name: str = "run") -> str:
+        plans = self._plans and kernel in (queue.apply, queue.unapply)
+        return _library(dataclasses.replace(self.machine, plans=plans), kernel).target(name)
+
+    def call_on_angles(self, kernel: Callable[..., None], operands: Sequence[Tensor], shape: hlo.Shape) -> Tensor:
+        """Call one of the kernels in `angles`."""
+        target = self._target(queue.apply if self.halves == 1 else queue.unapply, kernel.__name__)
+        return hlo.custom_call(target, [hlo.tensor_type(shape, torch.float64)], operands)[0]
+
     def _call(self, kernel: Kernel, operands: Sequence[Tensor], result: hlo.Spec | None = None) -> Tensor:
         """Even a readout passes the storage through, or XLA would copy it for the next gate."""
         types = [self.storage_type, *([result.type] if result else [])]
-        plans = self._plans and kernel in (queue.apply, queue.unapply)
-        target = _library(dataclasses.replace(self.machine, plans=plans), kernel).target("run")
-        results = hlo.custom_call(target, types, [self.storage, *operands], in_place={0: 0})
+        results = hlo.custom_call(self._target(kernel), types, [self.storage, *operands], in_place={0: 0})
         self.storage = results[0]
         return results[-1]
 
