@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,8 +71,10 @@ def _reads_memory(graph: fx.Graph) -> bool:
     return any(re.search("as_strided|resize", str(node.target)) for node in all_nodes(graph))
 
 
-def _is_literal(node: fx.Node) -> bool:
-    return all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+def _read_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """The placeholders that are used, other than as the literal of a `torch.tensor`."""
+    literal = torch.ops.aten.lift_fresh_copy.default
+    return {node for node in placeholders(graph) if any(user.target is not literal for user in node.users)}
 
 
 def adopt(
@@ -81,8 +83,10 @@ def adopt(
     convention: Convention,
     known: Mapping[str, Any],
     autocast: torch.dtype | None = None,
+    read: Collection[fx.Node] | None = None,
 ) -> Captured:
-    """Put the call's tensors first, make literals constants, and drop the weights that nothing reads."""
+    """Put the call's tensors first, make literals constants, and drop the weights that are not `read`."""
+    read = _read_inputs(original) if read is None else read
     # torch.export passes some weights on as they are, and others as their `.data`.
     names: dict[object, str] = {_memory(t): name for name, t in known.items() if is_dense_cpu(t)}
     names |= {id(tensor): name for name, tensor in known.items()}
@@ -100,7 +104,7 @@ def adopt(
     weights: dict[str, torch.Tensor] = {}
     weight_nodes: dict[str, fx.Node] = {}
     for node, spec in specs.items():
-        if node not in values and (spec.target in written_targets or (node.users and not _is_literal(node))):
+        if node not in values and (spec.target in written_targets or node in read):
             tensor: Any = stored[spec.target or ""]
             name = names.get(id(tensor)) or names.get(_memory(tensor)) or spec.target or ""
             if isinstance(tensor, FakeTensor):
@@ -160,8 +164,11 @@ def adopt_deferred(
 
     if hooks_take_packed_runs() and not is_observed():
         with contextlib.suppress(BridgeError):  # Only a node for each call can name the line of a wrong one.
+            read = _read_inputs(original)  # Both forms take the same weights, though packing drops unused picks.
             with stage("pack"):
                 has_packed = pack(original, blocks)
             if has_packed:
-                return dataclasses.replace(adopt(exported, original, **how), expand=functools.cache(expanded))
+                return dataclasses.replace(
+                    adopt(exported, original, read=read, **how), expand=functools.cache(expanded)
+                )
     return expanded()

@@ -1,11 +1,10 @@
-import contextlib
-
 import pytest
 import torch
 
 import bridge
-from bridge.capture.modes import node_cache, recording
+from bridge.capture.modes import node_cache
 from dialects import quantum as qu
+from tests.capture.tracing import without_shortcuts
 
 
 class Layer(torch.nn.Module):
@@ -36,9 +35,9 @@ def test_the_ir_is_that_of_pytorchs_own_trace(monkeypatch):
     add_call = node_cache.add_call
     monkeypatch.setattr(node_cache, "add_call", lambda *args: added.append(args[1]) or add_call(*args))
     quick = bridge.export(model, (theta,)).mlir(locations=True)
-    assert {torch.ops.quantum.rx.default, torch.ops.aten.mul.Tensor, torch.ops.aten.select.int} <= set(added)
-    monkeypatch.setattr(recording, "NodeCache", contextlib.nullcontext)
-    assert quick == bridge.export(model, (theta,)).mlir(locations=True)
+    assert torch.ops.quantum.expval.default in added
+    with without_shortcuts():
+        assert quick == bridge.export(model, (theta,)).mlir(locations=True)
 
 
 def test_a_picked_element_is_a_view():

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.adapters.torch import is_custom
 from bridge.adapters.torch_tracer import FakeMaker, meta_view, without_dispatch_modes, without_function_modes
 from bridge.graph.deferred.records import DEFERRED, DEFERRED_VALUE, Block, Kind, Record, Site
 from bridge.graph.nodes import stack_trace
@@ -24,7 +23,6 @@ class Expander:
     def __init__(self, graph: fx.Graph, blocks: Sequence[Block]) -> None:
         self.graph, self._blocks = graph, blocks
         self.nodes: dict[Record, fx.Node] = {}
-        self._added: list[fx.Node] = []
         self._markers: Any = list(graph.find_nodes(op="call_function", target=DEFERRED))
         self.fake = FakeMaker(self._markers[0].meta["val"].fake_mode) if self._markers else None
 
@@ -44,12 +42,6 @@ class Expander:
                         self.graph.erase_node(user)
                 self.graph.erase_node(marker)
 
-    def drop_unused(self) -> None:
-        """Erase the new nodes that nothing uses, as export does. It keeps custom ops."""
-        for node in reversed(self._added):
-            if not node.users and not is_custom(node.target):
-                self.graph.erase_node(node)
-
     def visit(self, block: Block) -> None:
         for record in block.records:
             self.node_of(record)
@@ -66,7 +58,6 @@ class Expander:
         node.meta.update(
             self.describe(site), val=list(map(self.fake, value)) if type(value) is list else self.fake(value)
         )
-        self._added.append(node)
         return node
 
     def node_of(self, record: Record) -> fx.Node:
@@ -112,6 +103,4 @@ def expand_module(module: fx.GraphModule, blocks: Sequence[Block]) -> None:
     """Expand the blocks of an exported module and of its regions."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            expander = Expander(part.graph, blocks)
-            expander.run()
-            expander.drop_unused()
+            Expander(part.graph, blocks).run()

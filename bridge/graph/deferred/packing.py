@@ -103,5 +103,4 @@ def pack(graph: fx.Graph, blocks: Sequence[Block]) -> bool:
     packers = [_Packer(part, blocks) for part in (graph, *filter(None, map(subgraph, all_nodes(graph))))]
     for packer in packers:
         packer.run()
-        packer.drop_unused()
     return any(packer.has_packed for packer in packers)

@@ -74,9 +74,6 @@ class Record:
         self.site: Site = site
         self.block: Block = block
 
-    def __deepcopy__(self, memo: object) -> None:
-        """The copy of a tensor is another value, so it does not keep that tensor's record."""
-
 
 @dataclasses.dataclass(eq=False)
 class Block:

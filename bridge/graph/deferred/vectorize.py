@@ -149,8 +149,10 @@ class Vectorizer:
             self._groups[view] = _Group(0, str(view), record, view)
         return self._groups[view], row
 
-    def _add(self, target: Any, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> fx.Node:
-        return self._expander.add(target, args, torch.empty(shape, dtype=dtype, device="meta"), self._site)
+    def _add(
+        self, target: Any, args: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, /, **kwargs: Any
+    ) -> fx.Node:
+        return self._expander.add(target, args, torch.empty(shape, dtype=dtype, device="meta"), self._site, **kwargs)
 
     def _table(self, values: torch.Tensor) -> fx.Node:
         node = self._expander.graph.create_node("get_attr", "table")
@@ -200,7 +202,7 @@ class Vectorizer:
         for group in sorted(dict.fromkeys(group for group, _ in places), key=_order):
             node, fake = group.node, group.node.meta["val"]
             if fake.dtype is not dtype:
-                node = self._add(torch.ops.prims.convert_element_type.default, (node, dtype), fake.shape, dtype)
+                node = self._add(aten._to_copy.default, [node], fake.shape, dtype, dtype=dtype)
             parts.append(node)
             starts[group], total = total, total + len(fake)
         joined = self._add(aten.cat.default, [parts], (total, *fake.shape[1:]), dtype) if parts[1:] else parts[0]
