@@ -1,4 +1,4 @@
-"""jax's and jaxlib's private modules."""
+"""jaxlib's private modules. Running a program does without `jax` itself, which takes half a second to import."""
 
 from __future__ import annotations
 
@@ -7,26 +7,29 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax._src.core import ShapedArray
 from jaxlib import _jax, utils, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
 from bridge.errors import BridgeError
 
 _FATAL = 3
-XlaError = jax.errors.JaxRuntimeError
+XlaError = _jax.JaxRuntimeError
 Setting = tuple[str, str | bool]
 SAVE_MEMORY: Setting = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
 READ_BEFORE_WRITING: Setting = ("xla_cpu_copy_insertion_use_region_analysis", True)
 
 
+def _usual_log_level() -> int:
+    return int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1))  # As in JAX.
+
+
 @functools.cache
 def _cpu_client() -> Any:
     # A client of our own leaves JAX's backends unstarted and runs programs on the calling thread.
+    utils.absl_set_min_log_level(_usual_log_level())
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
 
 
@@ -53,7 +56,7 @@ def require_own_threads() -> None:
 @contextlib.contextmanager
 def _without_alarms() -> Iterator[None]:
     """XLA logs a slow compile as an error. Whoever has asked for its every message still gets them."""
-    usual = int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1))
+    usual = _usual_log_level()
     utils.absl_set_min_log_level(usual and max(usual, _FATAL))
     try:
         yield
@@ -97,11 +100,27 @@ def as_capsules(running: Any) -> Iterator[Any]:
     return map(_jax.buffer_to_dlpack_managed_tensor, results)
 
 
+class _ArrayType(NamedTuple):
+    """What jaxlib reads of a `jax.core.ShapedArray`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    weak_type: bool = False
+
+
+class _OnOneDevice(_jax.SingleDeviceSharding):
+    """What jaxlib needs of a `jax.sharding.SingleDeviceSharding`."""
+
+    memory_kind = None
+
+    def _to_xla_hlo_sharding(self, rank: int) -> Any:
+        return xla_client.HloSharding.replicate()
+
+
 def buffer_maker(shape: Sequence[int], dtype: Any) -> Callable[[np.ndarray], Any]:
     """A function that lends such an array to XLA, with no copy if it is aligned."""
     devices = _cpu_client().local_devices()
-    abstract = ShapedArray(tuple(shape), np.dtype(dtype))
-    sharding = jax.sharding.make_single_device_sharding(devices[0])
+    abstract, sharding = _ArrayType(tuple(shape), np.dtype(dtype)), _OnOneDevice(devices[0])
     put = xla_client.batched_device_put
     return lambda array: put(abstract, sharding, [array], devices, True, enable_x64=True)
 
@@ -109,4 +128,5 @@ def buffer_maker(shape: Sequence[int], dtype: Any) -> Callable[[np.ndarray], Any
 def register_handler(target: str, address: int) -> None:
     """Make the FFI handler at `address` the CPU's custom call `target`."""
     _cpu_client()  # Registrations wait in a queue until a client exists.
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
+    new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
+    xla_client.register_custom_call_target(target, new_capsule(address, None, None), "cpu", api_version=1)

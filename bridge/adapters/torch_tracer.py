@@ -116,7 +116,7 @@ class FakeMaker:
             self._state = dict(vars(FakeTensor(mode, torch.empty(0, device="meta"), _CPU)))
 
     def __call__(self, meta: torch.Tensor) -> Any:
-        fake = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)  # type: ignore[call-arg]
+        fake = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)
         torch._C._set_throw_on_mutable_data_ptr(fake)
         fake.__dict__ = self._state.copy()
         return fake

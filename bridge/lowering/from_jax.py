@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from torch_mlir import ir
 
 from bridge import hlo
@@ -21,6 +20,8 @@ def call_jax(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[hl
 
     Shapes must be static.
     """
+    import jax  # It is slow to import, and most programs do without it.
+
     leaves, spec = pytree.tree_flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, hlo.Tensor)]
     if not all(tensor.type.has_static_shape for tensor in tensors):

@@ -71,7 +71,7 @@ def register_dialect(
     _dialects[name] = Dialect(
         name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {}, stages or {}, run_ops
     )
-    run_packers.update(dict.fromkeys(run_ops, pack_run))  # type: ignore[arg-type]
+    run_packers.update(dict.fromkeys(run_ops, pack_run))
 
 
 def is_registered(name: str) -> bool:

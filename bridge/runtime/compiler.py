@@ -22,6 +22,7 @@ from bridge.runtime.callbacks import enable_callbacks
 from bridge.runtime.executable import portable_artifact
 from bridge.runtime.memory import release_free_memory, require_memory
 from bridge.support.disk_cache import Entry
+from bridge.support.timing import stage
 
 _MAX_CACHED_BYTES = 64 << 20  # A larger program has its weights inline.
 _MIN_CACHED_SECONDS = 0.05
@@ -35,6 +36,7 @@ def libraries_of(module: ir.Operation) -> list[Library]:
     return list(dict.fromkeys(filter(None, (library_for(op.attributes["call_target_name"].value) for op in calls))))
 
 
+@stage("XLA")
 def _cached_program(artifact: bytes, settings: Sequence[Setting]) -> XlaProgram:
     entry, start = Entry(artifact, str(settings), os.environ.get("XLA_FLAGS", "")), time.perf_counter()
     compiled = entry.read()

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 from torch_mlir import ir
 
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.ops.splitting import DEVICES
+from bridge.support.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import jax
+else:
+    jax = LazyModule("jax")
 
 _SPLITS = ("batch", "state")
 

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-import jax
+from typing import TYPE_CHECKING
+
 from torch_mlir import ir
 
 from bridge.errors import BridgeError
 from bridge.lowering.stages import Stages
 from bridge.runtime.executable import Executable
 from bridge.runtime.mesh import Mesh
-from bridge.runtime.mesh_executable import MeshExecutable
 from bridge.runtime.refinement import refined
+from bridge.support.lazy import LazyModule
 from bridge.targets.protocol import Shapes, Target, named_targets, resolve_target
+
+if TYPE_CHECKING:
+    import jax
+
+    from bridge.runtime import mesh_executable
+else:
+    jax = LazyModule("jax")
+    mesh_executable = LazyModule("bridge.runtime.mesh_executable")
 
 
 class MeshTarget(Target):
@@ -26,10 +35,10 @@ class MeshTarget(Target):
         return program.module("stablehlo")
 
     def compile(self, program: Stages) -> Executable:
-        return MeshExecutable(self._lowered(program), self._mesh, program.saves_from)
+        return mesh_executable.MeshExecutable(self._lowered(program), self._mesh, program.saves_from)
 
     def compile_for(self, program: Stages, shapes: Shapes) -> Executable:
-        return MeshExecutable(refined(self._lowered(program), shapes), self._mesh)
+        return mesh_executable.MeshExecutable(refined(self._lowered(program), shapes), self._mesh)
 
 
 def _first_gpu() -> Mesh:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import string
@@ -14,11 +15,11 @@ import torch
 import bridge
 from bridge import BridgeError, GradientWarning, ext
 from dialects.quantum.ir import ops, validation
-from dialects.quantum.ir.definition import run_eagerly
+from dialects.quantum.ir.definition import check_arguments, run_eagerly
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.records import Gate
 from dialects.quantum.ir.register import REUSE_FIX, Layout
-from dialects.quantum.reference import kernels, tape  # noqa: F401  Importing `kernels` gives the ops theirs.
+from dialects.quantum.reference import eager, kernels, tape  # noqa: F401  Importing `kernels` gives the ops theirs.
 
 Register: TypeAlias = torch.Tensor
 Wire: TypeAlias = int | torch.Tensor
@@ -33,6 +34,11 @@ def _is_eager(q: object) -> bool:
     return not torch.compiler.is_dynamo_compiling() and type(q) is torch.Tensor and not ext.is_tracing()
 
 
+def _mark_consumed(q: Register, consumer: str) -> None:
+    where = ext.user_line()
+    setattr(q, _CONSUMED, f"quantum.{consumer}" + (f" on line {where.line}" if where else ""))
+
+
 def _unconsumed(q: Any, consumer: str | None = None) -> Register:
     """Return `q` after checking, in eager, that no op has consumed it. With `consumer`, mark it as consumed."""
     if not isinstance(q, torch.Tensor):
@@ -42,8 +48,7 @@ def _unconsumed(q: Any, consumer: str | None = None) -> Register:
         if hasattr(q, _CONSUMED):
             raise BridgeError(f"this register is used again after {getattr(q, _CONSUMED)} consumed it", fix=REUSE_FIX)
         if consumer:
-            where = ext.user_line()
-            setattr(q, _CONSUMED, f"quantum.{consumer}" + (f" on line {where.line}" if where else ""))
+            _mark_consumed(q, consumer)
     return q
 
 
@@ -144,25 +149,37 @@ def _gate_docstring(gate: Gate, wires: Sequence[str]) -> str:
     return "\n".join(filter(None, lines))
 
 
+@functools.lru_cache(4096)
+def _check_gate(op: Any, wires: tuple[int, ...], *types: tuple[torch.Size, torch.dtype]) -> None:
+    tensors = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in types)
+    check_arguments(op, ext.bind(op, (*tensors, wires), {}))
+
+
 def _gate_function(gate: Gate) -> Callable[..., Register]:
     """The public function of a gate: `(q, *angles, *wires)`."""
     names = (*gate.angles, *(string.ascii_lowercase[: gate.wire_count] if gate.wire_count > 1 else "w"))
     name, count, op = gate.name, len(gate.angles), getattr(torch.ops.quantum, gate.name).default
 
-    @ext.unwatched
     def apply(q: Register, *args: Any, **kwargs: Any) -> Register:
         if kwargs or len(args) != len(names):
             if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
                 raise BridgeError(f"{name} takes (q, {', '.join(names)})", fix="pass each of those once")
             args = (*args, *(kwargs[key] for key in names[len(args) :]))
         angles = [_tensor(angle, "an angle", torch.float64) for angle in args[:count]]
-        return _consuming(op, q, *angles, [_integer(wire, "a wire") for wire in args[count:]])
+        wires = [_integer(wire, "a wire") for wire in args[count:]]
+        if not _is_eager(q) or tape.is_open() or not q.is_cpu:
+            return _consuming(op, q, *angles, wires)
+        # Autograd follows the formula itself. PyTorch's dispatch of a custom op would take longer than the gate.
+        _check_gate(op, tuple(wires), *[(x.shape, x.dtype) for x in (_unconsumed(q), *angles)])
+        result = eager.gate(gate, q, wires, (), False, **dict(zip(gate.angles, angles, strict=True)))
+        _mark_consumed(q, name)
+        return result
 
     apply.__name__ = apply.__qualname__ = name
     apply.__module__, apply.__doc__ = __package__, _gate_docstring(gate, names[count:])
     parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in ("q", *names)]
     apply.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return apply
+    return ext.unwatched(apply)
 
 
 GATE_FUNCTIONS = {name: _gate_function(gate) for name, gate in GATES.items()}

@@ -240,7 +240,7 @@ class Deferral:
         return self._fresh(_FLOAT64, operands)
 
     def _pointwise(self, spelling: Spelling, *args: Any) -> Tensor:
-        given, signature, shapes = [], "", set()
+        given, signature, shapes = [], "", set[Any]()
         for value in args:
             if type(value) is float or not isinstance(value, Tensor):
                 given.append(_number(value))

@@ -78,7 +78,7 @@ class Expander:
 
     def _emit(self, record: Record) -> fx.Node:
         form, site = record.form, record.site
-        operands = [self.nodes[x] if type(x) is Record else x for x in record.operands]
+        operands: list[Any] = [self.nodes[x] if type(x) is Record else x for x in record.operands]
         if form.target is not None:
             return self.add(form.target, form.filled(operands), self.storage_of(record), site, **form.kwargs)
         node, where = operands

@@ -5,12 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import scipy.special
 import torch
 
 from bridge.lowering.rules.common import aten, floating
 from bridge.lowering.table import decomposition
+from bridge.support.lazy import LazyModule
+
+if TYPE_CHECKING:
+    from scipy import special
+else:
+    special = LazyModule("scipy.special")
 
 # Enough for float64 on each side of the points at which the methods change over.
 _TERMS, _NODES = 20, 40
@@ -27,7 +33,7 @@ def _regular(order: float, z: torch.Tensor) -> torch.Tensor:
 
 def _singular(order: int, x: torch.Tensor, sign: int) -> torch.Tensor:
     """The series that Y (`sign` -1) and K (`sign` 1) are multiples of, for orders 0 and 1."""
-    z, digamma = sign * x * x / 4, scipy.special.digamma
+    z, digamma = sign * x * x / 4, special.digamma
     terms = [
         (digamma(k + 1) + digamma(k + order + 1)) / (2 * math.factorial(k) * math.factorial(k + order))
         for k in range(_TERMS)
@@ -38,7 +44,7 @@ def _singular(order: int, x: torch.Tensor, sign: int) -> torch.Tensor:
 
 def _integral(order: float, step: torch.Tensor) -> torch.Tensor:
     """The mean of (1 + u·step)^(order - ½) over the gamma distribution of shape order + ½."""
-    nodes, weights = map(torch.tensor, scipy.special.roots_genlaguerre(_NODES, order - 0.5))
+    nodes, weights = map(torch.tensor, special.roots_genlaguerre(_NODES, order - 0.5))
     return (((1 + nodes * step.unsqueeze(-1)).log() * (order - 0.5)).exp() * weights).sum(-1) / math.gamma(order + 0.5)
 
 

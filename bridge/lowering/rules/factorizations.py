@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import torch
 
 from bridge import hlo
@@ -14,14 +13,22 @@ from bridge.errors import BridgeError
 from bridge.hlo import Shape, Spec, Tensor
 from bridge.ir.dtypes import numpy_dtype
 from bridge.lowering.from_jax import call_jax
-from bridge.lowering.rules import eigenvalues
-from bridge.lowering.rules import matrix_algorithms as algorithms
 from bridge.lowering.rules.common import aten, is_empty, spread, static
 from bridge.lowering.table import rule
 from bridge.ops.effects import check
+from bridge.support.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import jax
+
+    from bridge.lowering.rules import eigenvalues
+    from bridge.lowering.rules import matrix_algorithms as algorithms
+else:
+    jax = LazyModule("jax")
+    eigenvalues = LazyModule("bridge.lowering.rules.eigenvalues")
+    algorithms = LazyModule("bridge.lowering.rules.matrix_algorithms")
 
 
-@jax.default_matmul_precision("highest")
 def _mapped(function: Callable[..., Any], batch: Shape, out: Sequence[Spec], *operands: Tensor) -> list[Tensor]:
     """`function` for each index of `batch`, with which the shape of every operand and result starts."""
     if is_empty(operands[0]) or any(0 in spec.type.shape for spec in out):
@@ -38,10 +45,11 @@ def _mapped(function: Callable[..., Any], batch: Shape, out: Sequence[Spec], *op
         pairs = zip(results, found, strict=True)
         return [hlo.update_slice(old, hlo.unsqueeze(new, 0), [index, *[0] * new.ndim]) for old, new in pairs]
 
-    if isinstance(count, int):
-        results = call_jax(jax.vmap(function), *rows)
-    else:
-        results = hlo.for_loop(count, one, [hlo.full(flat(spec.shape), 0, spec.dtype) for spec in out])
+    with jax.default_matmul_precision("highest"):
+        if isinstance(count, int):
+            results = call_jax(jax.vmap(function), *rows)
+        else:
+            results = hlo.for_loop(count, one, [hlo.full(flat(spec.shape), 0, spec.dtype) for spec in out])
     return [hlo.reshape(result, spec.shape) for result, spec in zip(results, out, strict=True)]
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import torch
 
 from bridge import hlo
@@ -16,6 +14,14 @@ from bridge.hlo import Spec, Tensor
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.rules.common import aten, floating, looping, spread, static, wide
 from bridge.lowering.table import decomposition, rule
+from bridge.support.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import jax
+    import jax.numpy as jnp
+else:
+    jax = LazyModule("jax")
+    jnp = LazyModule("jax.numpy")
 
 
 def _in_double(compute: Callable[..., Tensor], out: Spec, *operands: Any) -> Tensor:
@@ -57,9 +63,9 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     aten.lgamma: functools.partial(hlo.unary, "chlo.lgamma"),
     aten.digamma: _digamma,
     aten.erfinv: functools.partial(hlo.unary, "chlo.erf_inv"),
-    aten.special_i0e: _from_jax(jax.scipy.special.i0e),
+    aten.special_i0e: _from_jax(lambda x: jax.scipy.special.i0e(x)),
     aten.special_i1e: functools.partial(hlo.unary, "chlo.bessel_i1e"),
-    aten.special_ndtri: _from_jax(jax.scipy.special.ndtri),
+    aten.special_ndtri: _from_jax(lambda x: jax.scipy.special.ndtri(x)),
 }
 for _op, _compute in _FUNCTIONS.items():
     rule(_op.default)(functools.partial(_in_double, _compute))

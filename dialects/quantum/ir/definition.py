@@ -26,12 +26,17 @@ def is_random(name: str, shots: int | None = None, postselect: int | None = None
     return shots is not None or (name == "measure" and postselect is None)
 
 
+def check_arguments(op: Any, arguments: dict[str, Any]) -> None:
+    """Raise what the op's fake kernel does. Nothing is allocated."""
+    with torch.device("meta"):
+        _FAKE_KERNELS[op](**arguments)
+
+
 def run_eagerly(op: Any, arguments: dict[str, Any]) -> Any:
     """Check an op's arguments, and compute it in plain PyTorch."""
     if op not in EAGER_KERNELS:
         raise BridgeError(f"{op.name().replace('::', '.')} runs only inside a compiled program")
-    with torch.device("meta"):
-        _FAKE_KERNELS[op](**arguments)
+    check_arguments(op, arguments)
     return EAGER_KERNELS[op](**arguments)
 
 

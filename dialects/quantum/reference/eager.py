@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
+from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.matrices import PAULIS, GateMatrix
 from dialects.quantum.ir.records import Gate
 from dialects.quantum.ir.register import Layout
 
 Tensor = torch.Tensor
 Wires = Sequence[int]
+
+with torch.inference_mode(False):
+    _PARTS = {
+        factor: [torch.from_numpy(part) for part in (factor.constant, factor.cosine, factor.sine)]
+        for record in GATES.values()
+        for factor in record.factors
+    }
 
 
 def state(q: Tensor) -> Tensor:
@@ -22,27 +31,37 @@ def register(amplitudes: Tensor) -> Tensor:
     return torch.stack([amplitudes.real, amplitudes.imag], -1)
 
 
+@functools.lru_cache(4096)
+def _regrouping(batch: tuple[int, ...], size: int, wires: tuple[int, ...]) -> tuple[list[int], ...]:
+    """A shape with a dimension for each of `wires` and each stretch of others, the order that puts `wires` first, the
+    shape in that order, and the order that undoes it."""
+    shape, places, done = list(batch), {}, 0
+    for wire in sorted(wires):
+        shape += [2 ** (wire - done), 2]
+        places[wire], done = len(shape) - 1, wire + 1
+    shape.append(size >> done)
+    order = [*range(len(batch)), *map(places.__getitem__, wires), *range(len(batch), len(shape), 2)]
+    return shape, order, [shape[dim] for dim in order], list(map(order.index, range(len(order))))
+
+
 def _grouped(state: Tensor, wires: Wires) -> Tensor:
     """Shape (*batch, outcome of `wires`, outcome of the others)."""
-    batch, qubits = state.shape[:-1], int(state.shape[-1]).bit_length() - 1
-    moved = state.reshape(*batch, *[2] * qubits).movedim(
-        [len(batch) + w for w in wires], [len(batch) + k for k in range(len(wires))]
-    )
-    return moved.reshape(*batch, 2 ** len(wires), 2 ** (qubits - len(wires)))
+    *batch, size = state.shape
+    shape, order, _, _ = _regrouping(tuple(batch), size, tuple(wires))
+    return state.reshape(*shape).permute(*order).reshape(*batch, 2 ** len(wires), size >> len(wires))
 
 
 def _ungrouped(groups: Tensor, wires: Wires) -> Tensor:
-    batch, qubits = groups.shape[:-2], int(groups.shape[-2] * groups.shape[-1]).bit_length() - 1
-    moved = groups.reshape(*batch, *[2] * qubits).movedim(
-        [len(batch) + k for k in range(len(wires))], [len(batch) + w for w in wires]
-    )
-    return moved.reshape(*batch, 2**qubits)
+    *batch, rows, columns = groups.shape
+    _, _, shape, order = _regrouping(tuple(batch), rows * columns, tuple(wires))
+    return groups.reshape(*shape).permute(*order).reshape(*batch, rows * columns)
 
 
 def _times(state: Tensor, matrix: Tensor, wires: Wires, controls: Wires = ()) -> Tensor:
     groups, size = _grouped(state, [*controls, *wires]), 2 ** len(wires)
-    changed = matrix.to(state.dtype) @ groups[..., -size:, :]
-    return _ungrouped(torch.cat([groups[..., :-size, :], changed], -2), [*controls, *wires])
+    matrix = matrix if matrix.dtype is state.dtype else matrix.to(state.dtype)
+    changed = torch.cat([groups[..., :-size, :], matrix @ groups[..., -size:, :]], -2) if controls else matrix @ groups
+    return _ungrouped(changed, [*controls, *wires])
 
 
 def _pauli_times(state: Tensor, word: str, wires: Wires) -> Tensor:
@@ -52,16 +71,16 @@ def _pauli_times(state: Tensor, word: str, wires: Wires) -> Tensor:
 
 
 def _matrix(factor: GateMatrix, angle: Tensor | None) -> Tensor:
-    parts = (factor.constant, factor.cosine, factor.sine)
-    constant, cosine, sine = (torch.tensor(part.tolist(), dtype=torch.complex128) for part in parts)
+    constant, cosine, sine = _PARTS[factor]
     if angle is None:
         return constant
-    scaled = factor.rate * angle.to(torch.float64)[..., None, None]
-    return constant + scaled.cos() * cosine + scaled.sin() * sine
+    scaled = (angle[..., None, None] if angle.ndim else angle).double() * factor.rate
+    return constant.addcmul(scaled.cos(), cosine).addcmul(scaled.sin(), sine)
 
 
 def unitary(q: Tensor, matrix: Tensor, wires: Wires, controls: Wires, adjoint: bool) -> Tensor:
-    return register(_times(state(q), matrix.mH if adjoint else matrix, wires, controls))
+    amplitudes = torch.view_as_complex(q.contiguous())
+    return torch.view_as_real(_times(amplitudes, matrix.mH if adjoint else matrix, wires, controls))
 
 
 def gate(record: Gate, q: Tensor, wires: Wires, controls: Wires, adjoint: bool, **angles: Tensor) -> Tensor:

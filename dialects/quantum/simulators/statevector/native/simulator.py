@@ -46,7 +46,8 @@ def _library(machine: Machine, kernel: Kernel) -> kernels.Library:
     )
     job = f"planned_{kernel.__name__}" if machine.plans else kernel.__name__
     name = f"quantum_{job}_{machine.halves}x{machine.lanes}xf{8 * machine.real.itemsize}{tuning}"
-    generators = {"run": functools.partial(kernel, machine), **{f.__name__: f for f in _COMPANIONS.get(kernel, ())}}
+    generators = {companion.__name__: companion for companion in _COMPANIONS.get(kernel, ())}
+    generators["run"] = functools.partial(kernel, machine)
     return kernels.Library(name, generators, sources=_SOURCES, parameters=(machine, kernel.__module__))
 
 
