@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from scripts.bench import roofline
-from scripts.bench.workloads import FAMILIES, MAIN
+from scripts.bench.workloads import FAMILIES, FIRST_RESULTS, MAIN
 
 ROOT = Path(__file__).parents[2]
 OURS = "hlo-bridge"
@@ -32,6 +32,7 @@ TOOLS = {
     "Inductor": ("pytorch:inductor", None),
     "eager PyTorch": ("pytorch:eager", None),
 }
+_IN_FLOAT32 = ("layers, complex64", "gpt2", "tiny call", "transformer")
 Times = dict[str, dict[str, float]]
 """Seconds, by workload and then by tool."""
 
@@ -45,7 +46,8 @@ def _run(tool: str, names: list[str], threads: int) -> list[dict[str, Any]]:
         "QULACS_NUM_THREADS": str(threads),
         "PYTHONPATH": str(ROOT),
     }
-    settings["HLO_BRIDGE_CACHE_BYTES"] = "0"  # Catalyst keeps nothing between processes either.
+    # Catalyst keeps nothing between processes either.
+    settings |= {"HLO_BRIDGE_CACHE_BYTES": "0", "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
     done = subprocess.run(
         [python, "-m", "scripts.bench.worker", module, *names], env=settings, capture_output=True, text=True
     )
@@ -62,7 +64,7 @@ def measure(peers: dict[str, list[str]], threads: int) -> Times:
         progress.set_description(tool)
         for row in _run(tool, [name for name in peers if tool in (OURS, *peers[name])], threads):
             name, result = row["workload"], row["result"]
-            tolerance = 1e-4 if name in ("layers, complex64", "gpt2", "tiny call") else 1e-9  # Those are in float32.
+            tolerance = 1e-4 if name in _IN_FLOAT32 else 1e-9
             if not np.allclose(result, ours.setdefault(name, result), rtol=tolerance, atol=tolerance):
                 raise SystemExit(f"{name}: {tool} gives {result}, but {OURS} gives {ours[name]}")
             times[name][tool] = row["seconds"]
@@ -142,6 +144,9 @@ def main() -> None:
     times = measure(dict.fromkeys(options.workloads or MAIN, options.peers), options.threads)
     print("\n".join(main_table(times)))
     if not options.workloads:
+        first_results = main_table(measure(dict.fromkeys(FIRST_RESULTS, options.peers), options.threads))
+        print("\n".join(first_results))
+        publish("first results", first_results)
         publish("main table", main_table(times))
         publish("shares", [roofline.shares(times["layers"][OURS], options.threads)])
         plot(times, ROOT / "docs" / "benchmarks.png")

@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from scripts.bench.workloads import MAIN, Call, Circuit, find
+from scripts.bench.workloads import Call, Circuit, find
 
 _MAIN_SECONDS, _SWEEP_SECONDS, _LEAST_CALLS, _MAX_CALLS = 3.0, 1.0, 3, 200_000
 _SLOW_CALL, _VERY_SLOW_CALL = 5.0, 20.0
@@ -32,7 +32,7 @@ def measure(tool: str, name: str) -> dict[str, Any] | None:
     times = [first] if is_once else [_timed(call)[0]]
     total = times[0]
     while not is_once and times[0] < _SLOW_CALL and len(times) < _MAX_CALLS:
-        if len(times) >= _LEAST_CALLS and total > (_MAIN_SECONDS if name in MAIN else _SWEEP_SECONDS):
+        if len(times) >= _LEAST_CALLS and total > (_SWEEP_SECONDS if ":" in name else _MAIN_SECONDS):
             break
         times.append(_timed(call)[0])
         total += times[-1]

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
+import os
 import random
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +19,8 @@ import numpy as np
 
 Call = Callable[[], list[Any]]
 """Does the work once, and returns the numbers that the tools must agree on."""
+Slope = Callable[[np.ndarray], tuple[float, np.ndarray]]
+"""From a circuit's angles to its value and gradient."""
 
 
 class Gate(NamedTuple):
@@ -22,6 +29,10 @@ class Gate(NamedTuple):
     angle: int | None = None
     """Its place in `theta`."""
     matrix: np.ndarray | None = None
+    word: str | None = None
+    """For a Pauli rotation."""
+    scale: float | None = None
+    """A factor of its angle."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +46,8 @@ class Circuit:
     single_precision: bool = False
     is_cold: bool = False
     """Whether to time the first call, compilation included."""
+    is_eager: bool = False
+    """Whether to run it with no compiler, in a tool's plain reference."""
     looped_layers: int = 0
     """For `layers`: their number, if a compiler should get them as loops over run-time wires."""
 
@@ -86,7 +99,61 @@ class TinyCall:
     """`sin(x) + 1` on four numbers: the cost of a call."""
 
 
-Workload = Circuit | Classifier | Feedback | Model | TinyCall
+@dataclasses.dataclass(frozen=True)
+class Adapt:
+    """ADAPT-VQE: the energy after growing `start` by gates of the `pool`, one in each of the `steps`."""
+
+    start: Circuit
+    pool: list[Gate]
+    steps: int = 30
+    descents: int = 10
+    is_cold = True
+
+    def run(self, prepare: Callable[[Circuit], Slope]) -> list[float]:
+        def extended(gates: list[Gate]) -> Slope:
+            numbered = [gate._replace(angle=k) for k, gate in enumerate(gates)]
+            return prepare(dataclasses.replace(self.start, gates=self.start.gates + numbered))
+
+        chosen: list[Gate] = []
+        theta, energy = np.zeros(0), 0.0
+        for _ in range(self.steps):
+            slopes = extended(chosen + self.pool)(np.append(theta, np.zeros(len(self.pool))))[1][len(chosen) :]
+            chosen.append(self.pool[np.abs(slopes).round(8).argmax()])  # Symmetry makes ties.
+            theta, slope = np.append(theta, 0.0), extended(chosen)
+            for _ in range(self.descents):
+                energy, gradient = slope(theta)
+                theta = theta - 0.3 * gradient
+        return [energy]
+
+
+@dataclasses.dataclass(frozen=True)
+class NewProcess:
+    """A whole Python process that prints ⟨Z⟩ after RX(0.3), and its derivative."""
+
+    @staticmethod
+    def running(source: str) -> Call:
+        folder = tempfile.TemporaryDirectory()
+
+        def call() -> list[float]:
+            settings = {**os.environ, "XDG_CACHE_HOME": folder.name}
+            settings.pop("HLO_BRIDGE_CACHE_BYTES", None)
+            printed = subprocess.check_output([sys.executable, "-c", source], env=settings)
+            return [float(number) for number in printed.split()]
+
+        return call
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformer:
+    """The first loss of a GPT-2 with random weights, and the norm of its gradient."""
+
+    layers: int = 12
+    width: int = 256
+    tokens: int = 64
+    is_cold = True
+
+
+Workload = Circuit | Classifier | Feedback | Model | TinyCall | Adapt | NewProcess | Transformer
 
 
 def _z_terms(qubits: int, groups: list[tuple[int, ...]]) -> list[tuple[str, float]]:
@@ -121,6 +188,29 @@ def vqe() -> Circuit:
             yield from (("cnot", (wire, wire + 1)) for wire in range(11))
 
     return dataclasses.replace(_numbered(12, gates()), terms=[tuple(term) for term in molecule["terms"]], gradient=True)
+
+
+def adapt() -> Adapt:
+    """The pool has a Pauli rotation for each of LiH's single and double excitations that keep the spin."""
+    start = dataclasses.replace(vqe(), gates=[Gate("x", (wire,)) for wire in range(4)])
+    pool = [
+        Gate("pauli_rot", (*full, *empty), word=word)
+        for word in ("XXXY", "XY")
+        for full in itertools.combinations(range(4), len(word) // 2)
+        for empty in itertools.combinations(range(4, 12), len(word) // 2)
+        if sum(wire % 2 for wire in full) == sum(wire % 2 for wire in empty)
+    ]
+    return Adapt(start, pool)
+
+
+def pauli_rotations(qubits: int = 12, count: int = 800) -> Circuit:
+    """As in a Trotter step of UCCSD: eight rotations share an angle, with factors of ±1/8."""
+    rng, gates = random.Random(0), []
+    for k in range(count):
+        wires = tuple(sorted(rng.sample(range(qubits), rng.randint(2, 8))))
+        word = "".join(rng.choices("XYZ", k=len(wires)))
+        gates.append(Gate("pauli_rot", wires, k // 8, word=word, scale=rng.choice((-0.125, 0.125))))
+    return Circuit(qubits, gates, _z_terms(qubits, [(wire,) for wire in range(qubits)]), gradient=True, is_cold=True)
 
 
 def qaoa(qubits: int = 20) -> Circuit:
@@ -162,6 +252,8 @@ def distant_pairs(qubits: int) -> Circuit:
     return circuit
 
 
+WARM_UP = dataclasses.replace(layers(4, 4), gradient=True)
+"""What a tool runs before a first result is timed."""
 MAIN: dict[str, Callable[[], Workload]] = {
     "layers": lambda: layers(20, 10),
     "layers, complex64": lambda: dataclasses.replace(layers(20, 10), single_precision=True),
@@ -169,9 +261,16 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "qaoa": qaoa,
     "classifier": Classifier,
     "feedback": Feedback,
-    "cold": lambda: dataclasses.replace(layers(10, 50), is_cold=True),
     "gpt2": Model,
     "tiny call": TinyCall,
+}
+FIRST_RESULTS: dict[str, Callable[[], Workload]] = {
+    "cold": lambda: dataclasses.replace(layers(10, 50), is_cold=True),
+    "cold gradient": pauli_rotations,
+    "adapt": adapt,
+    "new process": NewProcess,
+    "transformer": Transformer,
+    "eager": lambda: dataclasses.replace(layers(10, 50), is_eager=True),
 }
 FAMILIES: dict[str, Callable[[int], Circuit]] = {
     "layers": lambda qubits: layers(qubits, 3),
@@ -184,6 +283,6 @@ FAMILIES: dict[str, Callable[[int], Circuit]] = {
 
 
 def find(name: str) -> Workload:
-    """A main workload, or `family:qubits`."""
+    """A named workload, or `family:qubits`."""
     family, _, qubits = name.partition(":")
-    return FAMILIES[family](int(qubits)) if qubits else MAIN[name]()
+    return FAMILIES[family](int(qubits)) if qubits else (MAIN | FIRST_RESULTS)[name]()

@@ -33,10 +33,10 @@ def _feedback(workload: Feedback) -> Call:
 def prepare(workload: Workload) -> Call | None:
     if isinstance(workload, Feedback):
         return _feedback(workload)
-    if not isinstance(workload, Circuit) or workload.gradient or workload.is_cold:
+    if not isinstance(workload, Circuit) or workload.gradient or workload.is_cold or workload.is_eager:
         return None
     circuit, theta = qiskit.QuantumCircuit(workload.qubits), ParameterVector("theta", len(workload.theta))
-    for name, wires, angle, matrix in workload.gates:
+    for name, wires, angle, matrix, *_ in workload.gates:
         if matrix is None:
             getattr(circuit, _NAMES.get(name, name))(*([] if angle is None else [theta[angle]]), *wires)
         else:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 import bridge
 from dialects import quantum as qu
 from scripts.bench.tools import pytorch
 from scripts.bench.tools.hybrid import training_step
-from scripts.bench.workloads import Call, Circuit, Classifier, Feedback, Workload
+from scripts.bench.workloads import WARM_UP, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
 
 Tensor = torch.Tensor
 
@@ -27,33 +29,45 @@ def _looped(q: Tensor, theta: Tensor, qubits: int, count: int) -> Tensor:
     return bridge.for_loop(count, layer, q)
 
 
-def _circuit(circuit: Circuit) -> Call:
-    qubits, count, dtype = (
-        circuit.qubits,
-        circuit.looped_layers,
-        torch.complex64 if circuit.single_precision else torch.complex128,
-    )
+def _energy(circuit: Circuit) -> Callable[[Tensor], Tensor]:
+    qubits, count, terms = circuit.qubits, circuit.looped_layers, tuple(circuit.terms)
+    dtype = torch.complex64 if circuit.single_precision else torch.complex128
     gates = tuple(
-        (g.name, g.wires, g.angle, None if g.matrix is None else tuple(map(tuple, g.matrix.tolist())))
+        (g.name, g.wires, g.angle, None if g.matrix is None else tuple(map(tuple, g.matrix.tolist())), g.word, g.scale)
         for g in circuit.gates
     )
-    terms, theta = tuple(circuit.terms), torch.from_numpy(circuit.theta).requires_grad_(circuit.gradient)
 
-    @bridge.compile
     def energy(theta: Tensor) -> Tensor:
         q = qu.alloc(qubits, dtype=dtype)
         if count:
             return qu.expval(_looped(q, theta, qubits, count), terms)
-        for name, wires, angle, matrix in gates:
-            given: Any = (matrix, wires) if matrix else wires if angle is None else (theta[angle], *wires)
-            q = getattr(qu, name)(q, *given)
+        for name, wires, angle, matrix, word, scale in gates:
+            angles = () if angle is None else (theta[angle] if scale is None else scale * theta[angle],)
+            given: Any = (matrix or word, wires) if matrix or word else wires
+            q = getattr(qu, name)(q, *angles, *given)
         return qu.expval(q, terms)
+
+    return energy if circuit.is_eager else bridge.compile(energy)
+
+
+def _circuit(circuit: Circuit) -> Call:
+    energy, theta = _energy(circuit), torch.from_numpy(circuit.theta).requires_grad_(circuit.gradient)
 
     def call() -> list[float]:
         value = energy(theta)
         return [value.item(), *([torch.autograd.grad(value, theta)[0].norm().item()] if circuit.gradient else [])]
 
     return call
+
+
+def _slope(circuit: Circuit) -> Slope:
+    energy = _energy(circuit)
+
+    def slope(angles: np.ndarray) -> tuple[float, np.ndarray]:
+        value = energy(theta := torch.from_numpy(angles).requires_grad_())
+        return value.item(), torch.autograd.grad(value, theta)[0].numpy()
+
+    return slope
 
 
 def _layer(features: Tensor, angles: Tensor) -> Tensor:
@@ -84,11 +98,24 @@ def _feedback(workload: Feedback) -> Call:
     return lambda: [shots(angle).mean().item()]
 
 
+_TINY_GRADIENT = """
+import torch, bridge
+from dialects import quantum as qu
+angle = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+value = bridge.compile(lambda angle: qu.expval(qu.rx(qu.alloc(1), angle, 0), "Z"))(angle)
+print(value.item(), torch.autograd.grad(value, angle)[0].item())
+"""
+
+
 def prepare(workload: Workload) -> Call | None:
     # A cold start is that of a new program, in a process that has compiled one before; the peers are treated alike.
-    bridge.compile(torch.cos)(torch.ones(()))
+    _circuit(WARM_UP)()
     if isinstance(workload, Circuit):
         return _circuit(workload)
+    if isinstance(workload, Adapt):
+        return lambda: workload.run(_slope)
+    if isinstance(workload, NewProcess):
+        return workload.running(_TINY_GRADIENT)
     if isinstance(workload, Classifier):
         return training_step(workload, _layer, bridge.compile)
     return _feedback(workload) if isinstance(workload, Feedback) else pytorch.compiled_by(bridge.compile, workload)

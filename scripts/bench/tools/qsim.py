@@ -16,7 +16,7 @@ def prepare(workload: Workload) -> Call | None:
     qubits, theta = cirq.LineQubit.range(workload.qubits), workload.theta
     gates = (
         (cirq.CNOT if angle is None else getattr(cirq, name)(theta[angle])).on(*(qubits[wire] for wire in wires))
-        for name, wires, angle, _ in workload.gates
+        for name, wires, angle, *_ in workload.gates
     )
     circuit = qsimcirq.QSimCircuit(cirq.Circuit(gates))
     observable = sum(cirq.DensePauliString(word, coefficient=weight).on(*qubits) for word, weight in workload.terms)

@@ -18,13 +18,13 @@ _FIXED = {
 
 
 def prepare(workload: Workload) -> Call | None:
-    if not isinstance(workload, Circuit) or workload.single_precision or workload.is_cold:
+    if not isinstance(workload, Circuit) or workload.single_precision or workload.is_cold or workload.is_eager:
         return None
     observable, theta = qulacs.Observable(workload.qubits), workload.theta
     for word, weight in workload.terms:
         observable.add_operator(weight, " ".join(f"{letter} {w}" for w, letter in enumerate(word) if letter != "I"))
     circuit, owners = qulacs.ParametricQuantumCircuit(workload.qubits), []
-    for name, wires, angle, matrix in workload.gates:
+    for name, wires, angle, matrix, *_ in workload.gates:
         if name in _PAULIS and len(wires) == 1:
             getattr(circuit, f"add_parametric_{name.upper()}_gate")(wires[0], 0.0)
         elif name in _PAULIS:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import pennylane as qml
 
-from scripts.bench.workloads import Call, Circuit, Classifier, Feedback, Workload
+from scripts.bench.workloads import WARM_UP, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
 
 GATES = {
     "h": qml.Hadamard,
@@ -20,6 +21,7 @@ GATES = {
     "rz": qml.RZ,
     "rzz": qml.IsingZZ,
     "cphase": qml.ControlledPhaseShift,
+    "pauli_rot": qml.PauliRot,
     "unitary": qml.QubitUnitary,
 }
 
@@ -40,22 +42,38 @@ def _loops(theta: Any, qubits: int, count: int) -> None:
     qml.for_loop(count)(layer)()
 
 
-def _circuit(circuit: Circuit, variant: str) -> Call:
-    words = [qml.pauli.string_to_pauli_word(word) for word, _ in circuit.terms]
-    observable = qml.Hamiltonian([weight for _, weight in circuit.terms], words)
-    device = qml.device(
-        "lightning.qubit", circuit.qubits, c_dtype=np.complex64 if circuit.single_precision else np.complex128
-    )
+@functools.cache
+def _observable(terms: tuple[tuple[str, float], ...]) -> Any:
+    return qml.Hamiltonian([weight for _, weight in terms], [qml.pauli.string_to_pauli_word(word) for word, _ in terms])
+
+
+def _energy(circuit: Circuit, variant: str) -> Any:
+    observable, dtype = _observable(tuple(circuit.terms)), np.complex64 if circuit.single_precision else np.complex128
+    if variant == "default.qubit":
+        device = qml.device(variant, circuit.qubits)
+    else:
+        device = qml.device("lightning.qubit", circuit.qubits, c_dtype=dtype)
 
     @qml.qnode(device, diff_method="adjoint" if circuit.gradient else None)
     def energy(theta: Any) -> Any:
         if circuit.looped_layers and variant == "catalyst":
             _loops(theta, circuit.qubits, circuit.looped_layers)
             return qml.expval(observable)
-        for name, wires, angle, matrix in circuit.gates:
-            GATES[name](*([matrix] if matrix is not None else [] if angle is None else [theta[angle]]), wires=wires)
+        for name, wires, angle, matrix, word, scale in circuit.gates:
+            angles = [] if angle is None else [theta[angle] if scale is None else scale * theta[angle]]
+            GATES[name](*angles, *(given for given in (matrix, word) if given is not None), wires=wires)
         return qml.expval(observable)
 
+    return energy
+
+
+def _slope(circuit: Circuit) -> Slope:
+    slope = qml.grad(_energy(circuit, "lightning.qubit"))
+    return lambda theta: (slope(qml.numpy.array(theta)), slope.forward)[::-1]
+
+
+def _circuit(circuit: Circuit, variant: str) -> Call:
+    energy = _energy(circuit, variant)
     theta = qml.numpy.array(circuit.theta, requires_grad=circuit.gradient)
     if variant == "catalyst":
         import catalyst
@@ -70,7 +88,8 @@ def _circuit(circuit: Circuit, variant: str) -> Call:
     if circuit.gradient:
         slope = qml.grad(energy)
         return lambda: [np.linalg.norm(slope(theta)), slope.forward][::-1]
-    return lambda: [energy(theta)]
+    plain = circuit.theta  # PennyLane indexes its own kind of array more slowly.
+    return lambda: [energy(plain)]
 
 
 def _classifier(workload: Classifier, device: str) -> Call:
@@ -114,10 +133,26 @@ def _feedback(workload: Feedback) -> Call:
     return lambda: [mean(workload.angle)]
 
 
+_TINY_GRADIENT = """
+import pennylane as qml
+@qml.qnode(qml.device("lightning.qubit", 1))
+def value(angle):
+    qml.RX(angle, 0)
+    return qml.expval(qml.Z(0))
+slope = qml.grad(value)
+print(*(slope(qml.numpy.array(0.3)), slope.forward)[::-1])
+"""
+
+
 def prepare(workload: Workload, variant: str) -> Call | None:
-    if isinstance(workload, Circuit) and variant != "default.qubit":
-        is_possible = not (workload.single_precision if variant == "catalyst" else workload.is_cold)
-        return _circuit(workload, variant) if is_possible else None
+    if variant == "lightning.qubit":
+        _circuit(WARM_UP, variant)()
+        if isinstance(workload, Adapt):
+            return lambda: workload.run(_slope)
+        if isinstance(workload, NewProcess):
+            return workload.running(_TINY_GRADIENT)
+    if isinstance(workload, Circuit) and workload.is_eager == (variant == "default.qubit"):
+        return None if workload.single_precision and variant == "catalyst" else _circuit(workload, variant)
     if isinstance(workload, Classifier) and variant != "catalyst":
         return _classifier(workload, variant)
     return _feedback(workload) if isinstance(workload, Feedback) and variant == "catalyst" else None
