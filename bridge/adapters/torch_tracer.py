@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from bridge.adapters.torch import count_dispatch_modes, is_tracing, is_transforming
+from bridge.adapters.torch import TorchDispatchMode, count_dispatch_modes, is_tracing, is_transforming
 
 _CPU, _PROXY = torch.device("cpu"), torch._C._TorchDispatchModeKey.PROXY
 _BYPASSED = functools.reduce(
@@ -27,6 +27,24 @@ without_dispatch_modes = functools.partial(
     torch._C._ForceDispatchKeyGuard, DispatchKeySet(DispatchKey.BackendSelect), _BYPASSED
 )
 """A context in which ops on meta tensors go straight to their kernels."""
+
+
+class InPlaceOfTracer(TorchDispatchMode):
+    """A mode that gets the calls where `make_fx`'s own would, and that counts as tracing."""
+
+    supports_higher_order_operators, pre_dispatch = True, False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mode_key = _PROXY
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def has_plain_dispatch() -> bool:
@@ -88,6 +106,22 @@ def call_before_lookups(tracer: Any, hook: Callable[[Any], None]) -> None:
     """Have `hook(tensor)` run whenever anything asks the tracer for a tensor's node. It may `track` the tensor."""
     tracer.tensor_tracker.__class__ = _AskingTracker
     tracer.tensor_tracker.before_lookup = hook
+
+
+@functools.lru_cache(4096)
+def _node_name(target: Any) -> str:
+    return fx.Graph()._target_to_str(target)
+
+
+def create_node(graph: fx.Graph, kind: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+    """`graph.create_node` for a graph with no module, without its search of the arguments for symbolic numbers."""
+    name = graph._graph_namespace.create_name(target if isinstance(target, str) else _node_name(target), None)
+    node = fx.Node(graph, name, kind, target, args, kwargs)
+    graph._graph_namespace.associate_name_with_obj(name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
 
 
 def last_node(graph: fx.Graph) -> fx.Node:

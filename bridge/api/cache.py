@@ -11,6 +11,7 @@ import cachetools
 import torch
 
 from bridge.api.program import MAX_PROGRAMS, Program
+from bridge.capture.context import Asks
 from bridge.capture.convention import Template
 from bridge.capture.guards.checks import Guards, current_modes
 from bridge.capture.guards.holders import Path
@@ -106,8 +107,8 @@ class Found(NamedTuple):
         return [self.named[place] if isinstance(place, tuple) else place for place in self.entry.weights]
 
 
-def _types(tensors: Iterable[torch.Tensor], asks_autograd: bool) -> tuple[Any, ...]:
-    if asks_autograd:
+def _types(tensors: Iterable[torch.Tensor], asks_autograd: Asks) -> tuple[Any, ...]:
+    if asks_autograd is Asks.HISTORY:
         return tuple([(x.shape, x.dtype, x.requires_grad, x.is_leaf) for x in tensors])
     return tuple([(x.shape, x.dtype) for x in tensors])
 

@@ -24,7 +24,7 @@ from bridge.api.options import Options
 from bridge.api.program import Program
 from bridge.api.sources import export, require_callable
 from bridge.api.specializer import Specializer
-from bridge.capture.context import is_capturing
+from bridge.capture.context import Asks, is_capturing
 from bridge.capture.dynamic_shapes.specs import takes_dynamic_numbers
 from bridge.capture.guards.checks import Guards, current_modes
 from bridge.capture.guards.holders import Path, name_of
@@ -57,7 +57,8 @@ class _Repeat(NamedTuple):
         asks_autograd = found.key.state.watch.reads.asks_autograd
         if call.structure is not None or not given or not all(map(is_plain, given)):
             return None
-        if asks_autograd and any(x.requires_grad for x in call.tensors):  # It may ask whether they are leaves.
+        # It may ask whether they are leaves.
+        if asks_autograd is Asks.HISTORY and any(x.requires_grad for x in call.tensors):
             return None
         operands, arity = set(map(id, given[len(call.tensors) :])), len(call.tensors)
         others = tuple(x for x in found.named.values() if id(x) not in operands)

@@ -17,7 +17,7 @@ from bridge.api import weights as weight_files
 from bridge.api.gradients import Derivative
 from bridge.api.options import Options
 from bridge.api.printing import MODULE_STAGES, Printer
-from bridge.api.program import DynamicProgram, InferenceProgram, Program
+from bridge.api.program import DynamicProgram, InferenceProgram, Program, TrainingProgram
 from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention
 from bridge.capture.dynamic_shapes.specialize import specialize
@@ -35,6 +35,12 @@ from bridge.support.files import write_atomically
 from bridge.targets import Target, resolve_target
 
 WEIGHT_PLACES = ("file", "inline", "arguments")
+
+
+def _warning_of_callbacks(program: Program) -> Program:
+    if program.callbacks:
+        warn(f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch", CallbackWarning)
+    return program
 
 
 class Exported:
@@ -221,9 +227,21 @@ class Exported:
         kind = InferenceProgram if self._captured and self._captured.is_inference_only else Program
         program = kind(self, executable, executable.callbacks, target)
         program.mlir = prepared.mlir
-        if program.callbacks and not quiet:
-            warn(f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch", CallbackWarning)
-        return program
+        return program if quiet else _warning_of_callbacks(program)
+
+    def compile_for_call(self, tensors: Sequence[torch.Tensor], target: Any) -> Program:
+        """`compile`, leaving for later what a call with these tensors, and the weights, does not need."""
+        wanted = tuple(tensor.requires_grad for tensor in (*tensors, *self.weights.values()))
+        captured, target = self._captured, resolve_target(target)
+        may_wait = target.compiles_on_demand and self._stages.pipeline.is_plain and not self._options.keep_whole
+        is_training = torch.is_grad_enabled() and any(wanted)
+        if not (may_wait and is_training) or captured is None or captured.is_inference_only or self.sizes:
+            return self.compile(target)
+        try:
+            program = TrainingProgram(self, captured.written, wanted, target)
+        except Exception:  # A fault of the program itself is reported first. One of its gradient comes with the call.
+            return self.compile(target)
+        return _warning_of_callbacks(program)
 
     def compile_for(self, shapes: Sequence[Sequence[int]], target: Any) -> Program:
         """Compile a dynamic program for arguments of these shapes. Raises `BridgeError` if it does not take them."""
@@ -231,7 +249,9 @@ class Exported:
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         with mlir_context(), self._options.dumping_graphs():
             if self._captured is not None:
-                return Exported.of(specialize(self._captured, sizes), self._options, target).compile(target)
+                graph = specialize(self._captured.graph, self.sizes, sizes)
+                static = dataclasses.replace(self._captured, graph=graph, sizes=None)
+                return Exported.of(static, self._options, target).compile(target)
             self._stages.require_values()
             executable = resolve_target(target).compile_for(self._stages, shapes)
         return Program(self, executable, executable.callbacks, target)

@@ -219,16 +219,20 @@ class Gradients:
             self._shown[self._latest] = self._exported.differentiate(self._latest)
         return None if self._latest is None else self._shown[self._latest]
 
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
-        if not self._exported.is_differentiable:
-            return _NoGradient.apply(self._plain(tensors), *tensors)
-        wanted = tuple(tensor.requires_grad for tensor in tensors)
+    def compiled_for(self, wanted: tuple[bool, ...]) -> _CompiledDerivative:
+        """The derivative for the inputs that `wanted` marks, with its forward program compiled."""
         if wanted not in self._compiled:
             with mlir_context():
                 packed = self._exported.packed_for(self._target)
                 self._compiled[wanted] = _CompiledDerivative(packed.differentiate(wanted), self._target)
                 self._shown |= {wanted: self._compiled[wanted].derivative} if packed is self._exported else {}
-        compiled, self._latest = self._compiled[wanted], wanted
+        return self._compiled[wanted]
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        if not self._exported.is_differentiable:
+            return _NoGradient.apply(self._plain(tensors), *tensors)
+        wanted = tuple(tensor.requires_grad for tensor in tensors)
+        compiled, self._latest = self.compiled_for(wanted), wanted
         if not self._written:
             return _CompiledCall.apply(compiled, *tensors)
         refuse_aliases(compiled.forward.parameters, tensors, self._written)

@@ -15,7 +15,7 @@ from bridge.backends.placement import Placed, for_capture, together
 from bridge.capture.failures import InferenceOnlyError
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
-from bridge.runtime.executable import Executable
+from bridge.runtime.executable import Executable, PostponedExecutable
 
 MAX_PROGRAMS = 64
 """How many signatures one compiled callable keeps. The oldest goes first."""
@@ -78,6 +78,15 @@ class Program(Generic[ExportedT]):
         if self._gradients.latest is None:
             raise BridgeError("no call has wanted a gradient yet", fix="call it with a tensor that requires one")
         return self._gradients.latest.backward
+
+
+class TrainingProgram(Program):
+    """A program whose first call wants gradients. Only its forward program is compiled until a call does not."""
+
+    def __init__(self, exported: Compilable, written: Sequence[int], wanted: tuple[bool, ...], target: Any) -> None:
+        plain: Any = PostponedExecutable(lambda: exported.compile(target, quiet=True).executable, written)
+        super().__init__(exported, plain, [], target)
+        self.callbacks = self._gradients.compiled_for(wanted).forward.callbacks
 
 
 class InferenceProgram(Program):

@@ -21,7 +21,7 @@ from bridge.capture.dynamic_shapes.size_rules import AssumptionError
 from bridge.capture.dynamic_shapes.specs import DynamicSizes
 from bridge.capture.exporting import trace
 from bridge.capture.guards.assumptions import Assumptions, Trace, changed_paths, unsteady_stores
-from bridge.capture.shared_memory import Sharing
+from bridge.capture.shared_memory import Sharing, require_apart
 from bridge.errors import SourceLine, StateWarning, warn
 from bridge.ir.context import mlir_context
 
@@ -121,16 +121,19 @@ class Specializer:
         if previous and fingerprint and fingerprint == previous.fingerprint:
             program, assumptions = previous.entry.program, self._settled(traced, assumptions, previous)
         else:
-            program = export_checked(captured, self._options, self._target).compile(self._target)
+            program = export_checked(captured, self._options, self._target).compile_for_call(call.tensors, self._target)
         guards, _ = current = self._cache.watch(assumptions.snapshot)
         key = self._cache.key(current, call, sharing)
         has_further_results = bool(traced.replay.results or sharing)
         texts = describe_call(self._function, call, key, guards)
         entry = Entry(program, assumptions.weights, assumptions.stores, has_further_results, captured.written, texts)
         key = with_strides(vary(key), call, guards) if captured.depends_on_strides else vary(key)
+        found = Found(entry, guards, guards.tensors, key)
+        operands = call.tensors + found.weights()
+        require_apart(traced.monitor.valued.values(), [operands[position] for position in captured.written])
         self._cache.add(key, entry)
         self._previous = _Compiled(fingerprint, key, entry)
-        return Found(entry, guards, guards.tensors, key)
+        return found
 
     def _settled(self, traced: Trace, assumptions: Assumptions, previous: _Compiled) -> Assumptions:
         """Stop guarding a count or a log, if its own change was the only reason to capture the same graph again."""

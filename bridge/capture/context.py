@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import fx
+
+
+class Asks(enum.IntEnum):
+    """How much of autograd's state a program asks about. Each includes the one before."""
+
+    NOTHING = 0
+    MODE = 1
+    HISTORY = 2
+    """Whether a tensor requires a gradient, and where that comes from."""
 
 
 class CaptureContext(threading.local):
@@ -21,6 +32,8 @@ class CaptureContext(threading.local):
     """The `Monitor` that notes which Python state the program can name."""
     blocks: list[Any] | None = None
     """The blocks of deferred calls in all the graphs, if some may stay in them to be packed."""
+    graphs: tuple[fx.Graph, ...] = ()
+    """The graphs that are being traced: the program's, and those of the regions around the code that is running."""
     depth = 0
     """How many regions lie around the code that is running."""
     rehearsal: Any = None

@@ -14,7 +14,7 @@ from bridge.adapters.torch_modes import annotate_vmap_markers
 from bridge.adapters.torch_state import global_hooks_as
 from bridge.capture.adopt import adopt_deferred
 from bridge.capture.captured import Captured
-from bridge.capture.context import context
+from bridge.capture.context import Asks, context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
@@ -76,15 +76,15 @@ class _Capture:
     @stage("capture")
     def trace(self) -> Trace:
         """Capture with gradients on and no tensor requiring one, unless the program asks or PyTorch cannot."""
-        asks_autograd = is_inference_only = False
+        asks_autograd, is_inference_only = Asks.NOTHING, False
         with self._dynamic.naming_arguments():
             while True:
                 has_grad = torch.is_grad_enabled() if asks_autograd and self.replays else True
                 try:
                     exported = self._export(asks_autograd, has_grad and not is_inference_only)
                     break
-                except AutogradQuestion:
-                    asks_autograd = True
+                except AutogradQuestion as question:
+                    asks_autograd = question.asks
                 except InferenceOnlyError:
                     if is_inference_only:
                         raise
@@ -94,7 +94,7 @@ class _Capture:
         captured.depends_on_strides |= not snapshot.reads.attributes.isdisjoint(("stride", "is_contiguous"))
         return Trace(self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys())
 
-    def _export(self, asks_autograd: bool, has_grad: bool) -> torch.export.ExportedProgram:
+    def _export(self, asks_autograd: Asks, has_grad: bool) -> torch.export.ExportedProgram:
         classes = {(("class", name), x.__name__): x for name, x in self._leaves.items() if isinstance(x, type)}
         reads = Reads(classes, asks_autograd=asks_autograd)  # type: ignore[arg-type]
         with (
@@ -107,23 +107,23 @@ class _Capture:
         ):
             torch.set_grad_enabled(has_grad)  # Leaving the inference mode restores it.
             root = _Root(lambda root, inputs: self._run(root, inputs, reads, hooks))
-            examples = tuple(self._examples(asks_autograd))
+            examples = tuple(self._examples(asks_autograd is Asks.HISTORY))
             return torch.export.export(root, examples, dynamic_shapes=self._dynamic.for_export(), strict=False)
 
-    def _examples(self, asks_autograd: bool) -> Iterator[torch.Tensor]:
+    def _examples(self, with_gradients: bool) -> Iterator[torch.Tensor]:
         """Fresh tensors, since torch.export would take one that is passed twice for one input."""
         for tensor, shape in zip(self._tensors, self._dynamic.example_shapes(), strict=True):
             example = torch.empty(shape, dtype=tensor.dtype, device="cpu")
             if self.keep_strides:
                 example = torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-            if asks_autograd and tensor.requires_grad:
+            if with_gradients and tensor.requires_grad:
                 with torch.enable_grad():
                     example = example.requires_grad_() if tensor.is_leaf else example.requires_grad_().clone()
             yield example
 
     def _run(self, root: _Root, inputs: Sequence[torch.Tensor], reads: Reads, hooks: Any) -> tuple[Any, ...]:
         """Run the program on export's fake inputs. Its writes to Python objects are undone, even if it fails."""
-        weights = self._weights = Weights(root, root.anchor, with_gradients=reads.asks_autograd)
+        weights = self._weights = Weights(root, root.anchor, with_gradients=reads.asks_autograd is Asks.HISTORY)
         unseen = UnseenState()
         with global_hooks_as(hooks), contextlib.ExitStack() as overrides:
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -78,6 +78,13 @@ class Sharing:
         targets = (self.tensors[position] for position in self.changed)
         targets = (x.detach() if x.is_leaf and x.requires_grad else x for x in targets)
         list(map(torch.Tensor.copy_, list(targets), values[-len(self.changed) :]))  # Ctrl-C cannot come in between.
+
+
+def require_apart(read: Iterable[torch.Tensor], written: Sequence[torch.Tensor]) -> None:
+    """Refuse a program whose Python has read the values of a tensor that it changes through another."""
+    if any(tensor is not other and overlap(tensor, other) for tensor in read for other in written):
+        cause = "Python reads the values of a tensor that shares memory with one that the program changes"
+        raise BridgeError(cause, fix="keep a .clone() of one of them, or compute with the tensor itself")
 
 
 def _members(tensors: Sequence[torch.Tensor], positions: Sequence[int]) -> tuple[Member, ...]:

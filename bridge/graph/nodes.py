@@ -22,6 +22,7 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import autograd_forwards, pytree
+from bridge.adapters.torch_tracer import create_node
 from bridge.errors import SourceLine, innermost_user_line
 from bridge.ir.dtypes import describe
 
@@ -117,8 +118,7 @@ class GraphBuilder:
 
     def add(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **meta: Any) -> fx.Node:
         """Append a node of this `kind`, such as `"call_function"`. Give its fake value as `val=`."""
-        name = target if isinstance(target, str) else None
-        node = self.graph.create_node(kind, target, tuple(args), dict(kwargs or {}), name)
+        node = create_node(self.graph, kind, target, tuple(args), dict(kwargs or {}))
         node.meta.update(meta)
         for key in _INHERITED_META:
             if node.meta.get(key) is None:

@@ -11,9 +11,10 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from bridge.adapters.torch import FakeTensorMode, enable_python_dispatcher, pytree
+from bridge.adapters.torch import FakeTensorMode, enable_python_dispatcher, generating_code_lazily, is_tracing, pytree
 from bridge.graph.constants import plain_key
 from bridge.graph.nodes import SYMBOLIC, GraphBuilder, example, from_module
+from bridge.graph.recorder import record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +79,17 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         structure.append(nesting)
         return results
 
+    def inputs() -> list[Any]:
+        return [_fresh(leaf) for leaf in leaves if _is_input(leaf)]
+
     mode = FakeTensorMode(shape_env=_shape_environment(leaves) or ShapeEnv(), allow_non_fake_inputs=True)
     with mode, enable_python_dispatcher(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        # With no table at all, PyTorch 2.14 would drop every detach.
-        module = make_fx(flat, decomposition_table={})(*[_fresh(leaf) for leaf in leaves if _is_input(leaf)])
-    return Traced(from_module(module), structure[0])
+        if not is_tracing() and (graph := record(flat, inputs(), mode)) is not None:
+            return Traced(graph, structure[-1])
+        with generating_code_lazily():
+            # With no table at all, PyTorch 2.14 would drop every detach.
+            module = make_fx(flat, decomposition_table={})(*inputs())
+    return Traced(from_module(module), structure[-1])
 
 
 def call_traced(builder: GraphBuilder, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ from bridge.lowering.callbacks import is_callback
 from bridge.runtime.callbacks import enable_callbacks
 from bridge.runtime.executable import portable_artifact
 from bridge.runtime.memory import release_free_memory, require_memory
-from bridge.support.disk_cache import Entry
+from bridge.support.disk_cache import Entry, capacity
 from bridge.support.timing import stage
 
 _MAX_CACHED_BYTES = 64 << 20  # A larger program has its weights inline.
@@ -41,7 +41,10 @@ def _cached_program(artifact: bytes, settings: Sequence[Setting]) -> XlaProgram:
     entry, start = Entry(artifact, str(settings), os.environ.get("XLA_FLAGS", "")), time.perf_counter()
     compiled = entry.read()
     program = XlaProgram(artifact, settings=settings, compiled=compiled)
-    if compiled is None and len(artifact) < _MAX_CACHED_BYTES and time.perf_counter() - start > _MIN_CACHED_SECONDS:
+    is_worth_keeping = (
+        len(artifact) < min(_MAX_CACHED_BYTES, capacity()) and time.perf_counter() - start > _MIN_CACHED_SECONDS
+    )
+    if compiled is None and is_worth_keeping:
         entry.write(program.serialize())
     return program
 

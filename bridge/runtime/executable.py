@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import io
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -193,6 +194,23 @@ class Executable(abc.ABC):
         for position in self.signature.numbers:
             results[position] = results[position].item()
         return results
+
+
+class PostponedExecutable:
+    """Stands for the executable that `build` gives, which waits until more than `written` is asked of it."""
+
+    def __init__(self, build: Callable[[], Any], written: Sequence[int]) -> None:
+        self._built, self.written = functools.cache(build), written
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_built")(), name)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return self._built()(*args)
+
+    def run_guarded(self, *args: Any) -> list[Any]:
+        """As for an `Executable`."""
+        return self._built().run_guarded(*args)
 
 
 def write_back(targets: Sequence[torch.Tensor], results: list[torch.Tensor]) -> None:

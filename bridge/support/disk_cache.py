@@ -27,7 +27,8 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "hlo-bridge"
 
 
-def _capacity() -> int:
+def capacity() -> int:
+    """How many bytes the cache may hold."""
     given = os.environ.get("HLO_BRIDGE_CACHE_BYTES", str(DEFAULT_BYTES))
     if not given.isdecimal():
         raise BridgeError(f"HLO_BRIDGE_CACHE_BYTES is {given!r}", fix="set it to a number of bytes, or 0 for no cache")
@@ -72,7 +73,7 @@ class Entry:
 
     def read(self) -> bytes | None:
         with contextlib.suppress(OSError):
-            stored = self._path.read_bytes() if _capacity() else b""
+            stored = self._path.read_bytes() if capacity() else b""
             if stored[:_DIGEST] == hashlib.sha256(self._key + stored[_DIGEST:]).digest():
                 with contextlib.suppress(OSError):
                     self._path.touch()
@@ -80,16 +81,16 @@ class Entry:
         return None
 
     def write(self, content: bytes) -> None:
-        if len(content) + _DIGEST <= (capacity := _capacity()):
+        if len(content) + _DIGEST <= (limit := capacity()):
             with contextlib.suppress(OSError, BridgeError):
                 self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that will run.
                 write_atomically(self._path, hashlib.sha256(self._key + content).digest() + content)
-                _trim(self._path.parent, capacity)
+                _trim(self._path.parent, limit)
 
 
-def _trim(cache: Path, capacity: int) -> None:
+def _trim(cache: Path, room: int) -> None:
     """Remove the entries that were used longest ago."""
     for file in sorted(os.scandir(cache), key=lambda file: -file.stat().st_mtime):
-        capacity -= file.stat().st_size
-        if capacity < 0:
+        room -= file.stat().st_size
+        if room < 0:
             Path(file.path).unlink(missing_ok=True)

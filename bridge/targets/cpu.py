@@ -34,7 +34,7 @@ class CpuTarget(XlaTarget):
     """`cpu`: the same, with native kernels and calls back to PyTorch."""
 
     lowered = "runtime"
-    takes_packed_runs = True
+    takes_packed_runs = compiles_on_demand = True
     stages = ("hybrid", "optimized", "runtime", "kernels")
 
 

@@ -28,6 +28,8 @@ class Target(abc.ABC):
     """The ops at which decomposition stops."""
     takes_packed_runs = False
     """Whether it compiles `Stages.packed`, in which a long run of a dialect's ops is one op."""
+    compiles_on_demand = False
+    """Whether a program that has only been called for gradients may go without its plain executable."""
 
     def prepare(self, captured: Captured) -> Captured:
         """The graph to compile, if this target rewrites it first; else `captured` itself."""

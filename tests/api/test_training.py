@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import bridge
+from bridge.runtime import compiler
 from dialects import quantum as qu
 from tests.helpers import run_python
 
@@ -73,3 +74,15 @@ if __name__ == "__main__":
 def test_distributed_data_parallel_averages_the_gradients(tmp_path):
     done = run_python("-c", DISTRIBUTED, tmp_path / "rendezvous", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     assert done.stdout.count("averaged") == 2, done.stderr
+
+
+def test_training_compiles_no_plain_program_until_a_call_needs_it(monkeypatch):
+    built, build = [], compiler.XlaProgram
+    monkeypatch.setattr(compiler, "XlaProgram", lambda *args, **kwargs: built.append(args) or build(*args, **kwargs))
+    compiled, x = bridge.compile(lambda x: (x * 0.37).sin()), torch.arange(3.0, requires_grad=True)
+    compiled(x).sum().backward()
+    torch.testing.assert_close(x.grad, 0.37 * (x * 0.37).cos())
+    assert len(built) == 2
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), (x * 0.37).sin())
+    assert len(built) == 3

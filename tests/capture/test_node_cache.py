@@ -83,3 +83,24 @@ def test_every_way_to_pick_an_element_or_a_row():
 def test_an_index_out_of_range_is_still_refused():
     with pytest.raises(bridge.BridgeError, match="out of"):
         bridge.compile(lambda x: x[0] + x[2])(torch.ones(2))
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix, self.out = torch.nn.BatchNorm1d(3), torch.nn.Linear(4, 12), torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        heads = torch.nn.functional.scaled_dot_product_attention(*self.mix(self.norm(x)).split(4, -1), is_causal=True)
+        mixed = self.out(heads.transpose(0, 1).contiguous().transpose(0, 1))
+        return x + torch.nn.functional.gelu(mixed) * (2 if torch.is_grad_enabled() else 3)
+
+
+def test_repeated_layers_give_the_ir_of_pytorchs_own_trace(monkeypatch):
+    model, x, added = torch.nn.Sequential(Block(), Block(), Block()), torch.randn(2, 3, 4), []
+    add_call = node_cache.add_call
+    monkeypatch.setattr(node_cache, "add_call", lambda *args: added.append(args[1]) or add_call(*args))
+    quick = bridge.export(model, (x,)).mlir(locations=True)
+    assert added.count(torch.ops.aten.gelu.default) == 2
+    with without_shortcuts():
+        assert quick == bridge.export(model, (x,)).mlir(locations=True)

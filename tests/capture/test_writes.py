@@ -221,3 +221,36 @@ def test_a_change_by_the_user_is_not_taken_for_the_programs_own():
     assert compiled(x) == 0
     seen ^= {1, 2}
     assert (compiled(x), compiled(x), seen) == (0, 1, {1, 2})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda norm: norm.running_mean.add_(1),
+        lambda norm: norm.running_mean[0].add_(1),
+        lambda norm: norm.running_mean.data.add_(1),
+        lambda norm: torch._foreach_add_([norm.running_mean], 1),
+        lambda norm: norm(torch.ones(3, 2)),
+    ],
+)
+@pytest.mark.parametrize("in_a_region", [False, True])
+def test_the_values_of_a_changed_buffer_are_not_read_into_python(change, in_a_region):
+    norm = nn.BatchNorm1d(2)
+
+    def scaled(x):
+        return x * float(norm.running_mean.numpy()[0])
+
+    def program(x):
+        change(norm)
+        return bridge.for_loop(2, lambda _, x: scaled(x), x) if in_a_region else scaled(x)
+
+    with pytest.raises(bridge.BridgeError, match="that the program has changed") as raised:
+        bridge.compile(program)(ONE)
+    assert ".numpy()" in blamed_code(raised.value)
+
+
+def test_nor_are_those_of_a_tensor_that_shares_its_memory():
+    counts = torch.tensor([1, 2])
+    first = counts[:1]
+    with pytest.raises(bridge.BridgeError, match="shares memory"):
+        bridge.compile(lambda: counts.add_(1) * first.tolist()[0])()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +11,7 @@ import torch
 from torch import fx
 
 from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, pytree
-from bridge.capture.captured import Captured
-from bridge.capture.dynamic_shapes.size_rules import AssumptionError
+from bridge.capture.dynamic_shapes.size_rules import AssumptionError, SizeRules
 from bridge.capture.failures import quietly
 from bridge.errors import summary
 from bridge.graph.nodes import SYMBOLIC, Rewriter, example, placeholders, subgraph
@@ -135,10 +133,8 @@ class _Specializer(Rewriter):
         return call._replace(regions=regions, captures=[x for x in call.captures if not isinstance(x, _NUMBERS)])
 
 
-def specialize(captured: Captured, sizes: Mapping[str, int]) -> Captured:
-    """The static program for these values of the named sizes."""
-    assert captured.sizes is not None
-    values = {symbol: sympy.Integer(sizes[name]) for symbol, name in captured.sizes.symbols.items()}
+def specialize(graph: fx.Graph, rules: SizeRules, sizes: Mapping[str, int]) -> fx.Graph:
+    """The static graph for these values of the named sizes."""
+    values = {symbol: sympy.Integer(sizes[name]) for symbol, name in rules.symbols.items()}
     specializer = _Specializer(_Substitution(values))
-    step = GraphPass("specialize", lambda graph: specializer.finish(specializer.run(graph)))
-    return dataclasses.replace(captured, graph=run_graph_passes(captured.graph, [step]), sizes=None)
+    return run_graph_passes(graph, [GraphPass("specialize", lambda graph: specializer.finish(specializer.run(graph)))])

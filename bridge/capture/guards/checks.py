@@ -22,7 +22,7 @@ _FLAT_CONTAINERS = (list, set, collections.deque)
 MODES = ("the default dtype", "autocast", "the grad mode", "the inference mode")
 
 
-def current_modes(asks_autograd: bool) -> tuple[Any, ...]:
+def current_modes(asks_autograd: int) -> tuple[Any, ...]:
     """The settings of PyTorch's that a capture depends on, in the order of `MODES`."""
     modes = torch.get_default_dtype(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return (*modes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()) if asks_autograd else modes

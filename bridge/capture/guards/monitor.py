@@ -24,7 +24,7 @@ from bridge.adapters.torch_state import (
     enters_dynamo,
 )
 from bridge.adapters.torch_tracer import without_function_modes
-from bridge.capture.context import context
+from bridge.capture.context import Asks, context
 from bridge.capture.guards.bytecode import Names, names_in
 from bridge.capture.guards.holders import ARGUMENTS, Path, is_constant
 from bridge.capture.guards.origins import Origin, origin_of
@@ -32,7 +32,10 @@ from bridge.capture.guards.snapshot import Identity, Reads, Snapshot
 from bridge.capture.guards.unseen import UNREPEATABLE_CALLS
 from bridge.errors import SourceLine, is_user_file, user_line
 
-_AUTOGRAD_QUESTIONS = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad", "grad_fn", "is_leaf", "grad"}
+_AUTOGRAD_QUESTIONS = {
+    **dict.fromkeys(("is_grad_enabled", "is_inference_mode_enabled"), Asks.MODE),
+    **dict.fromkeys(("requires_grad", "grad_fn", "is_leaf", "grad"), Asks.HISTORY),
+}
 _IMPORTING = sys.modules["importlib._bootstrap"]._find_and_load.__code__
 _RETURNING = compile("vars(result)", "<result>", "eval")
 _PLAIN = {FakeTensor, torch.Tensor, torch.nn.Parameter, int, float, bool, str, range, np.float64, np.int64}
@@ -43,6 +46,9 @@ _DEFINITIONS = (type, types.ModuleType, types.FunctionType)
 
 class AutogradQuestion(BaseException):
     """The program asks about autograd's state, which this capture does not reproduce. Another one must."""
+
+    def __init__(self, asks: Asks) -> None:
+        self.asks = asks
 
 
 class Monitor:
@@ -56,7 +62,7 @@ class Monitor:
         self.warnings: dict[str, SourceLine | None] = {}
         """What the user must be told about state, with the line for each."""
         self.written_in_regions: set[Any] = set()
-        self.valued: set[int] = set()
+        self.valued: dict[int, torch.Tensor] = {}
         """The ids of the real tensors whose values the program read into Python."""
         self.assumes_all_run = False
         """Dynamo interprets functions without starting them. From then on, all that are reached count as started."""
@@ -172,9 +178,11 @@ class Monitor:
         names = names_in(code)
         if id(code) not in self._started:
             self._started[id(code)] = code, scope
-            may_ask = not reads.asks_autograd and (origin > Origin.FIXED or scope.get("__name__") in AUTOGRAD_MODULES)
-            if may_ask and not _AUTOGRAD_QUESTIONS.isdisjoint((*names.attributes, *names.globals)):
-                raise AutogradQuestion
+            if origin > Origin.FIXED or scope.get("__name__") in AUTOGRAD_MODULES:
+                used = _AUTOGRAD_QUESTIONS.keys() & {*names.attributes, *names.globals}
+                asks = max(map(_AUTOGRAD_QUESTIONS.__getitem__, used), default=Asks.NOTHING)
+                if asks > reads.asks_autograd:
+                    raise AutogradQuestion(asks)
             # Its own name guards a method that a library finds by name.
             added: set[Any] = {*names.attributes, code.co_name} - reads.attributes
             reads.attributes |= added

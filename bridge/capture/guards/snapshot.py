@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from bridge.adapters.torch_state import GLOBAL_HOOKS, MODULE_STATE, is_ordinary
+from bridge.capture.context import Asks
 from bridge.capture.guards.holders import (
     ALL_STEP,
     ArrayHolder,
@@ -114,8 +115,7 @@ class Reads:
     """The tensors that it replaces without a look at them, so that their types do not matter."""
     valued: frozenset[Path] = frozenset()
     """The tensors whose values it reads into Python."""
-    asks_autograd: bool = False
-    """Whether it asks for the grad mode, or whether a tensor requires a gradient."""
+    asks_autograd: Asks = Asks.NOTHING
 
     def key(self) -> Hashable:
         """Equal for captures whose snapshots follow the same names."""

@@ -1,21 +1,21 @@
 """Recording the calls that a program repeats, without the cost of PyTorch's tracer for each.
 
-A call of a custom op, or arithmetic on 0-d tensors, is traced by PyTorch once for each signature. If that gave one node
-with a new tensor, later calls get a copy of the node.
+A call of an op, or of one of PyTorch's own functions, is traced once for each signature. If that gave one node with a
+new tensor, later calls get a copy of the node.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import MethodWrapperType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-from bridge.adapters.torch import FakeTensor, OpOverload, is_custom, schema, storage_key
+from bridge.adapters.torch import FakeTensor, OpOverload, as_overload, schema, storage_key
 from bridge.adapters.torch_tracer import (
     FakeMaker,
     add_call,
@@ -46,7 +46,7 @@ class _Call:
     """Calls with equal keys differ only in their `tensors`."""
 
     def __init__(self, tracer: Any, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._tracer, self._takes_any_rank = tracer, is_custom(func)
+        self._tracer = tracer
         self.tensors: list[torch.Tensor] = []
         self.nodes: list[fx.Node] = []
         self.key = func, torch.get_default_dtype(), self._facts(args), *kwargs, self._facts(tuple(kwargs.values()))
@@ -60,11 +60,21 @@ class _Call:
         if kind is list or kind is tuple:
             return kind, *map(self._facts, value)
         node = traced_node(self._tracer, value)
-        if node is None or node in self.nodes or not (self._takes_any_rank or value.ndim == 0):
+        if node is None or node in self.nodes:
             raise _UnusualError
         self.tensors.append(value)
         self.nodes.append(node)
         return value.shape, value.stride(), value.dtype
+
+
+def _is_pytorchs(func: Any) -> bool:
+    """Whether it runs none of the user's Python, which would have to run each time."""
+    if isinstance(func, FunctionType):
+        return func.__module__ in ("torch._tensor", "torch.functional", "torch.nn.functional")
+    return (
+        isinstance(func, BuiltinFunctionType | MethodDescriptorType | WrapperDescriptorType)
+        or as_overload(func) is not None
+    )
 
 
 def _repeated(tracer: Any, example: _Example, call: _Call) -> torch.Tensor:
@@ -97,7 +107,7 @@ class NodeCache(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or isinstance(func, MethodWrapperType):
+        if torch.compiler.is_dynamo_compiling() or not _is_pytorchs(func):
             return func(*args, **kwargs)
         if (tracer := plain_tracer()) is None:
             return func(*args, **kwargs)

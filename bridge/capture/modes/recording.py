@@ -18,18 +18,20 @@ from bridge.adapters.torch import (
     has_fake_kernel,
     is_custom,
     pytree,
+    storage_key,
 )
 from bridge.adapters.torch_autograd import running_function
-from bridge.adapters.torch_state import is_unchanged, read_only_values
+from bridge.adapters.torch_state import current_tracer, is_unchanged, read_only_values
 from bridge.adapters.torch_tracer import plain_tracer
-from bridge.capture.context import context
+from bridge.capture.context import Asks, context
 from bridge.capture.modes.counters import CounterArithmetic
 from bridge.capture.modes.deferral import Deferral
 from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.capture.modes.node_cache import NodeCache
 from bridge.capture.modes.overrides import Overrides
 from bridge.errors import BridgeError, user_line
-from bridge.graph.nodes import stack_trace
+from bridge.graph.nodes import example, stack_trace
+from bridge.graph.passes.functionalize import written_operands
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -131,6 +133,16 @@ def _reads_values(func: Callable[..., Any], tensor: Any) -> bool:
     return (is_indices or func is not torch.Tensor.tolist) and not isinstance(tensor, FakeTensor)
 
 
+def _require_unchanged(fake: torch.Tensor) -> None:
+    """Some ops, such as a batch norm, write without telling autograd, so the graphs are searched too."""
+    written = (example(x) for graph in context.graphs for node in graph.nodes for x in written_operands(node))
+    if not is_unchanged(fake) or storage_key(fake) in map(storage_key, written):
+        raise BridgeError(
+            "Python reads the values of a tensor that the program has changed, which are known only at run time",
+            fix="read them before the change, or compute with the tensor itself",
+        )
+
+
 _READERS = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.tolist}
 _GRAD: Any = torch.Tensor.grad
 _GRAD_ACCESSORS = {_GRAD.__get__, _GRAD.__set__}
@@ -154,8 +166,9 @@ class _StandingIn(TorchFunctionMode):
                 raise BridgeError("the program uses an argument's .grad", fix="pass the gradient as an argument too")
             return func(*args)
         swapped = _swapped(args, self.fakes)
-        if func in _READERS and _reads_values(func, args[0]) and is_unchanged(swapped[0]):
-            context.monitor.valued.add(id(args[0]))
+        if func in _READERS and _reads_values(func, args[0]):
+            _require_unchanged(swapped[0])
+            context.monitor.valued[id(args[0])] = args[0]
             return read_only_values(func, *args, **kwargs)
         result = func(*swapped, **_swapped(kwargs, self.fakes))
         # After `self.total += x`, the name must still mean the user's tensor.
@@ -219,18 +232,19 @@ def require_fake_kernel(target: object) -> None:
 def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]:
     """Run the user's code for capture. PyTorch leaves this while it traces a region, so regions enter it again.
 
-    `fakes` stand in for real tensors, by their ids. Every call goes through PyTorch if the program asks about autograd,
-    since the results of the shortcuts have no history.
+    `fakes` stand in for real tensors, by their ids. Every call goes through PyTorch if the program asks about a
+    tensor's history, since the results of the shortcuts have none.
     """
     fakes = context.fakes if fakes is None else fakes
-    takes_shortcuts = not (context.monitor and context.monitor.reads.asks_autograd)
+    takes_shortcuts = not (context.monitor and context.monitor.reads.asks_autograd is Asks.HISTORY)
     blocks, grad_mode = context.blocks, GradModeTracker()
+    graphs = (*context.graphs, *(tracer.graph for tracer in [current_tracer()] if tracer))
     can_defer = takes_shortcuts and plain_tracer() is not None
     deferral = (
         Deferral({} if fakes is None else fakes, [] if blocks is None else blocks, grad_mode) if can_defer else None
     )
     with (
-        context.using(is_recording=True, fakes=fakes),
+        context.using(is_recording=True, fakes=fakes, graphs=graphs),
         torch.fx.traceback.preserve_node_meta(),
         NodeCache() if takes_shortcuts else contextlib.nullcontext(),
         _RunTimeIndexing(),

@@ -46,8 +46,8 @@ class _NoRuleError(Exception):
     """Why one node could not be expanded."""
 
 
-class _DeclinedError(Exception):
-    """A decomposition returned NotImplemented."""
+class _Declined(BaseException):
+    """A decomposition returned NotImplemented. That is no failure, after which `trace` would try another tracer."""
 
 
 def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +55,7 @@ def _declining(function: Callable[..., Any]) -> Callable[..., Any]:
         # FX freezes its lists, and some of PyTorch's decompositions change theirs.
         result = function(*(list(arg) if isinstance(arg, list) else arg for arg in args), **kwargs)
         if result is NotImplemented:
-            raise _DeclinedError
+            raise _Declined
         return result
 
     return run
@@ -126,7 +126,7 @@ class _Decompose(PatternRewriter):
         for function in _candidates(op):
             try:
                 expansion = self._expand(op, function, args, kwargs)
-            except _DeclinedError:
+            except _Declined:
                 continue
             except _NoRuleError as error:
                 reason = reason if str(reason) else error
@@ -139,7 +139,7 @@ class _Decompose(PatternRewriter):
     def _expand(self, op: OpOverload, function: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
         try:
             traced = trace(_declining(function), args, kwargs)
-        except (_DeclinedError, BridgeError):
+        except BridgeError:
             raise
         except Exception as error:
             raise _NoRuleError(f"its decomposition raised {summary(error)}") from error

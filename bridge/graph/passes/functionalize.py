@@ -69,6 +69,16 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(op, OpOverload) and (schema(op).is_mutable or running_statistics.updates_statistics(node))
 
 
+def written_operands(node: fx.Node) -> list[fx.Node]:
+    """The operands that a node changes."""
+    if not mutates(node):
+        return []
+    op: Any = node.target
+    arguments = bind(op, node.args, node.kwargs)
+    written = [arguments[name] for name in written_arguments(op) or running_statistics.STATISTICS]
+    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, fx.Node)]
+
+
 def has_mutation(graph: fx.Graph) -> bool:
     return any(map(mutates, all_nodes(graph)))
 
