@@ -13,6 +13,7 @@ from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
 from bridge.capture.guards.monitor import unwatched
 from bridge.capture.modes.counters import exact_value
+from bridge.capture.modes.recording import call_op
 from bridge.errors import bridge_error_like, hide_frames, user_line, warn
 from bridge.graph.deferred.packing import Run
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
@@ -84,6 +85,7 @@ __all__ += [
     "analyze_activity",
     "bind",
     "bridge_error_like",
+    "call_op",
     "call_region_op",
     "call_traced",
     "describe",

@@ -52,6 +52,12 @@ def has_plain_dispatch() -> bool:
     return torch._C._is_fwd_grad_enabled() and not (torch._C._is_any_autocast_enabled() or is_transforming())
 
 
+def first_function_mode() -> Any:
+    """The `TorchFunctionMode` that would get a call first, if any."""
+    is_on = torch._C._is_torch_function_mode_enabled()
+    return torch._C._get_function_stack_at(torch._C._len_torch_function_stack() - 1) if is_on else None
+
+
 def plain_tracer() -> Any:
     """The tracer of this thread, unless something else also watches or changes the calls."""
     is_watched = count_dispatch_modes() > 1 or torch._C._is_any_autocast_enabled() or is_transforming()

@@ -39,14 +39,18 @@ def _mark_consumed(q: Register, consumer: str) -> None:
     setattr(q, _CONSUMED, f"quantum.{consumer}" + (f" on line {where.line}" if where else ""))
 
 
+def _require_unconsumed(q: Register) -> None:
+    if hasattr(q, _CONSUMED):
+        raise BridgeError(f"this register is used again after {getattr(q, _CONSUMED)} consumed it", fix=REUSE_FIX)
+
+
 def _unconsumed(q: Any, consumer: str | None = None) -> Register:
     """Return `q` after checking, in eager, that no op has consumed it. With `consumer`, mark it as consumed."""
     if not isinstance(q, torch.Tensor):
         fix = "unpack it, as in `q, bit = qu.measure(q, 0)`" if isinstance(q, tuple) else "pass the register first"
         raise BridgeError(f"a {type(q).__name__} is not a register", fix=fix)
     if _is_eager(q):
-        if hasattr(q, _CONSUMED):
-            raise BridgeError(f"this register is used again after {getattr(q, _CONSUMED)} consumed it", fix=REUSE_FIX)
+        _require_unconsumed(q)
         if consumer:
             _mark_consumed(q, consumer)
     return q
@@ -73,7 +77,7 @@ def _drawn(op: Any, q: Register, shots: int, wires: Wires | None) -> torch.Tenso
 def _consuming(op: Any, q: Register, *args: Any) -> Any:
     """Call an op, and mark `q` as consumed by it."""
     if isinstance(q, torch.Tensor) and not _is_eager(q):
-        return op(q, *args)
+        return ext.call_op(op, q, *args)
     _unconsumed(q)
     name = op.name().partition("::")[2]
     if tape.is_open() and name in ops.UNITARIES:
@@ -170,7 +174,8 @@ def _gate_function(gate: Gate) -> Callable[..., Register]:
         if not _is_eager(q) or tape.is_open() or not q.is_cpu:
             return _consuming(op, q, *angles, wires)
         # Autograd follows the formula itself. PyTorch's dispatch of a custom op would take longer than the gate.
-        _check_gate(op, tuple(wires), *[(x.shape, x.dtype) for x in (_unconsumed(q), *angles)])
+        _require_unconsumed(q)
+        _check_gate(op, tuple(wires), *[(x.shape, x.dtype) for x in (q, *angles)])
         result = eager.gate(gate, q, wires, (), False, **dict(zip(gate.angles, angles, strict=True)))
         _mark_consumed(q, name)
         return result

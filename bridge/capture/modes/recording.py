@@ -22,7 +22,7 @@ from bridge.adapters.torch import (
 )
 from bridge.adapters.torch_autograd import running_function
 from bridge.adapters.torch_state import current_tracer, is_unchanged, read_only_values
-from bridge.adapters.torch_tracer import plain_tracer
+from bridge.adapters.torch_tracer import first_function_mode, plain_tracer
 from bridge.capture.context import Asks, context
 from bridge.capture.modes.counters import CounterArithmetic
 from bridge.capture.modes.deferral import Deferral
@@ -183,7 +183,7 @@ class _Locating(TorchFunctionMode):
 
     def __init__(self, deferral: Deferral | None) -> None:
         super().__init__()
-        self._deferral = deferral
+        self.deferral = deferral
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -195,7 +195,7 @@ class _Locating(TorchFunctionMode):
             monitor = None
         was_watching = monitor is not None and monitor.pause()
         try:
-            result = self._deferral.call(func, args, kwargs) if self._deferral else None
+            result = self.deferral.call(func, args, kwargs) if self.deferral else None
             return self._run(func, args, kwargs) if result is None else result
         finally:
             if was_watching:
@@ -217,6 +217,13 @@ class _Locating(TorchFunctionMode):
             raise
         finally:
             meta["stack_trace"] = outer
+
+
+def call_op(op: Callable[..., Any], *args: Any) -> Any:
+    """Return `op(*args)`. For one of a dialect's `run_ops`, capture then does without PyTorch's dispatcher."""
+    mode = None if torch.compiler.is_dynamo_compiling() else first_function_mode()
+    result = mode.deferral.call(op, args, None) if type(mode) is _Locating and mode.deferral else None
+    return op(*args) if result is None else result
 
 
 def require_fake_kernel(target: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from dialects.quantum.ir.gates import GATES
@@ -17,7 +18,9 @@ Wires = Sequence[int]
 
 with torch.inference_mode(False):
     _PARTS = {
-        factor: [torch.from_numpy(part) for part in (factor.constant, factor.cosine, factor.sine)]
+        factor: [
+            torch.from_numpy(np.array(part)) for part in (factor.constant, factor.cosine, factor.sine, factor.rate)
+        ]
         for record in GATES.values()
         for factor in record.factors
     }
@@ -58,8 +61,11 @@ def _ungrouped(groups: Tensor, wires: Wires) -> Tensor:
 
 
 def _times(state: Tensor, matrix: Tensor, wires: Wires, controls: Wires = ()) -> Tensor:
-    groups, size = _grouped(state, [*controls, *wires]), 2 ** len(wires)
     matrix = matrix if matrix.dtype is state.dtype else matrix.to(state.dtype)
+    if state.ndim == len(wires) == 1 and not controls:  # The usual gate needs no regrouping, which copies twice.
+        pairs = state.reshape(before := 2 ** wires[0], 2, -1)
+        return matrix.expand(before, 2, 2).bmm(pairs).view(-1)
+    groups, size = _grouped(state, [*controls, *wires]), 2 ** len(wires)
     changed = torch.cat([groups[..., :-size, :], matrix @ groups[..., -size:, :]], -2) if controls else matrix @ groups
     return _ungrouped(changed, [*controls, *wires])
 
@@ -71,10 +77,10 @@ def _pauli_times(state: Tensor, word: str, wires: Wires) -> Tensor:
 
 
 def _matrix(factor: GateMatrix, angle: Tensor | None) -> Tensor:
-    constant, cosine, sine = _PARTS[factor]
+    constant, cosine, sine, rate = _PARTS[factor]
     if angle is None:
         return constant
-    scaled = (angle[..., None, None] if angle.ndim else angle).double() * factor.rate
+    scaled = (angle[..., None, None].double() if angle.ndim else angle) * rate
     return constant.addcmul(scaled.cos(), cosine).addcmul(scaled.sin(), sine)
 
 
