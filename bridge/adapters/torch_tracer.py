@@ -142,10 +142,11 @@ def module_stack(tracer: Any) -> dict[str, tuple[str, str]]:
     }
 
 
-def meta_view(fake: torch.Tensor) -> torch.Tensor:
-    """A meta tensor with a fake's layout and storage. Call it without modes."""
+def meta_view(fake: torch.Tensor, owner: torch.Tensor | None = None) -> torch.Tensor:
+    """A meta tensor with a fake's layout, and its storage or that of `owner`. Call it without modes."""
     empty = torch.empty(0, dtype=fake.dtype, device="meta")
-    return empty.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+    storage = (fake if owner is None else owner).untyped_storage()
+    return empty.set_(storage, fake.storage_offset(), fake.shape, fake.stride())
 
 
 class FakeMaker:

@@ -104,3 +104,20 @@ def test_repeated_layers_give_the_ir_of_pytorchs_own_trace(monkeypatch):
     assert added.count(torch.ops.aten.gelu.default) == 2
     with without_shortcuts():
         assert quick == bridge.export(model, (x,)).mlir(locations=True)
+
+
+def test_a_repeated_view_shares_the_memory_of_its_own_tensor(monkeypatch):
+    def change(x, y):
+        copies = [x * 2, y * 3, x + y]
+        views = [tensor.view(3, 2).t()[:, 1:] for tensor in (*copies, x, y)]
+        for k, view in enumerate(views):
+            view += k
+        return copies, views, [tensor.t().reshape(6).add_(1) for tensor in (x, y)]
+
+    added, add_call = [], node_cache.add_call
+    monkeypatch.setattr(node_cache, "add_call", lambda *args: added.append(args[1]) or add_call(*args))
+    ours, theirs = ((torch.arange(6.0).view(2, 3), torch.ones(2, 3)) for _ in range(2))
+    results = bridge.compile(change)(*ours)
+    assert added.count(torch.ops.aten.view.default) == 4
+    torch.testing.assert_close((results, ours), (change(*theirs), theirs), rtol=0, atol=0)
+    assert results[1][-1].untyped_storage().data_ptr() == ours[1].data_ptr()

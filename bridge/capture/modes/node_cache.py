@@ -1,7 +1,7 @@
 """Recording the calls that a program repeats, without the cost of PyTorch's tracer for each.
 
 A call of an op, or of one of PyTorch's own functions, is traced once for each signature. If that gave one node with a
-new tensor, later calls get a copy of the node.
+new tensor or a view, later calls get a copy of the node.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from bridge.adapters.torch_tracer import (
     FakeMaker,
     add_call,
     last_node,
+    meta_view,
     plain_tracer,
     traced_node,
     track,
@@ -40,6 +41,8 @@ class _Example:
     inputs: Sequence[fx.Node]
     fake: Any
     make: FakeMaker
+    viewed: int | None
+    """The position of the tensor that the result is a view of."""
 
 
 class _Call:
@@ -64,7 +67,7 @@ class _Call:
             raise _UnusualError
         self.tensors.append(value)
         self.nodes.append(node)
-        return value.shape, value.stride(), value.dtype
+        return value.shape, value.stride(), value.dtype, value.storage_offset(), value.untyped_storage().nbytes()
 
 
 def _is_pytorchs(func: Any) -> bool:
@@ -81,7 +84,10 @@ def _repeated(tracer: Any, example: _Example, call: _Call) -> torch.Tensor:
     node, fake, inputs = example.node, example.fake, dict(zip(example.inputs, call.nodes, strict=True))
     args, kwargs = fx.map_arg((node.args, node.kwargs), inputs.__getitem__)
     with without_dispatch_modes():
-        meta = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
+        if example.viewed is None:
+            meta = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device="meta")
+        else:
+            meta = meta_view(fake, call.tensors[example.viewed])
         # The graph keeps its own, since the program may change the result's shape in place.
         result, kept = example.make(meta), example.make(meta)
     track(tracer, result, add_call(tracer, node.target, args, kwargs, kept))
@@ -92,10 +98,13 @@ def _example(tracer: Any, call: _Call, last: fx.Node | None, result: Any) -> _Ex
     node = traced_node(tracer, result)
     if node is None or node.prev is not last or not isinstance(node.target, OpOverload):
         return None
-    is_new = storage_key(result) not in map(storage_key, call.tensors) and result.is_cpu and not result.storage_offset()
+    viewed = [k for k, tensor in enumerate(call.tensors) if storage_key(tensor) == storage_key(result)]
+    if viewed[1:] or (result is call.tensors[viewed[0]] if viewed else result.storage_offset()):
+        return None
     is_alone = node is last_node(tracer.graph) and set(node.all_input_nodes) <= set(call.nodes)
-    is_usual = is_new and is_alone and not schema(node.target).is_mutable and isinstance(node.meta["val"], FakeTensor)
-    return _Example(node, call.nodes, node.meta["val"], FakeMaker(result.fake_mode)) if is_usual else None
+    if not is_alone or schema(node.target).is_mutable or not isinstance(node.meta["val"], FakeTensor):
+        return None
+    return _Example(node, call.nodes, node.meta["val"], FakeMaker(result.fake_mode), next(iter(viewed), None))
 
 
 class NodeCache(TorchFunctionMode):
