@@ -75,7 +75,9 @@ def is_plain_fake(tensor: Any) -> bool:
     """Whether it is a dense fake CPU tensor with fixed sizes."""
     if type(tensor) is not FakeTensor or tensor._has_symbolic_sizes_strides or tensor.fake_device != _CPU:
         return False
-    return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return False
+    return type(tensor.untyped_storage().nbytes()) is int  # It may be a slice of a tensor with dynamic sizes.
 
 
 def traced_node(tracer: Any, tensor: Any, *, may_be_known: bool = False) -> fx.Node | None:
