@@ -7,7 +7,7 @@ trace that follows recognises them by identity, so the user's closures need no r
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,18 @@ MAX_DEPTH = 128
 _FRAMES_PER_REGION = 100  # PyTorch's tracer takes about 70.
 
 
+def _leaves(values: object) -> Iterator[Any]:
+    """The leaves of a pytree, but for ints. Most are the arguments of ops, for which PyTorch's own walk is slow."""
+    if isinstance(values, torch.Tensor):
+        yield values
+    elif type(values) is tuple or type(values) is list:
+        for value in values:
+            if type(value) is not int and value is not None:
+                yield from _leaves(value)
+    else:
+        yield from pytree.tree_leaves(values)
+
+
 class _FreeValues(TorchFunctionMode):
     """Collects the tensors and symbols that are used but not made."""
 
@@ -50,10 +62,10 @@ class _FreeValues(TorchFunctionMode):
         self.symbols: set[Any] = set()
 
     def note_made(self, values: object) -> None:
-        self.made.update((id(leaf), leaf) for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor))
+        self.made.update((id(leaf), leaf) for leaf in _leaves(values) if isinstance(leaf, torch.Tensor))
 
     def note_used(self, values: object) -> None:
-        for leaf in pytree.tree_leaves(values):
+        for leaf in _leaves(values):
             if isinstance(leaf, torch.Tensor) and id(leaf) not in self.made:
                 forget_constant(leaf)
                 self.tensors |= {id(x): x for x in (leaf, exact_value(leaf))}
@@ -67,7 +79,7 @@ class _FreeValues(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        self.note_used((args, kwargs))
+        self.note_used((args, kwargs) if kwargs else args)
         result = func(*args, **(kwargs or {}))
         self.note_made(result)
         return result

@@ -6,6 +6,7 @@ any other, as soon as anything asks the tracer for its node.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import operator
@@ -87,6 +88,16 @@ def _pointwise_form(op: Any, types: tuple[Any, ...], *args: Any) -> Form:
     return Form(Kind.POINTWISE, op, args, result=TensorType(shape, (1,) * len(shape), dtype))
 
 
+@dataclasses.dataclass
+class _Input:
+    record: Record
+    tensor: Tensor
+
+    @functools.cached_property
+    def meta(self) -> Tensor:
+        return tracing.meta_view(self.tensor)
+
+
 class Deferral:
     """The records of one graph that is being traced. `call` takes the calls that can be deferred."""
 
@@ -98,8 +109,8 @@ class Deferral:
         self._proxies: dict[Record, fx.Proxy] = {}
         self._forms: dict[Hashable, Form] = {}
         self._sites: dict[Hashable, Site] = {}
-        self._inputs: dict[int, tuple[Record, Tensor, Tensor]] = {}
-        """For each tensor that has a node, by its id: its record in the open block, its meta tensor, and itself."""
+        self._inputs: dict[int, _Input] = {}
+        """The tensors with nodes that the open block uses, by their ids."""
         self._block: Any = None
         """The open block. A rehearsal has none, and keeps no records."""
         self._last: Any = tracing.last_node(self._tracer.graph)
@@ -160,11 +171,11 @@ class Deferral:
             raise _UnusualError
         return tensor
 
-    def _operand(self, tensor: Any, *, may_be_known: bool = False) -> tuple[Record, Tensor]:
-        """The record and the meta tensor of what `_traced` gave. A block must be open."""
+    def _operand(self, tensor: Any, *, may_be_known: bool = False) -> Record:
+        """The record of what `_traced` gave. A block must be open."""
         record = tensor.__dict__.get("_record")
         if record is not None and (self._block is None or record.block.era is self._era):
-            return record, tensor._meta
+            return record
         if tensor.constant is not None and not may_be_known:
             raise _UnusualError
         if id(tensor) not in self._inputs:
@@ -173,9 +184,12 @@ class Deferral:
                 if (node := tracing.traced_node(self._tracer, tensor, may_be_known=may_be_known)) is None:
                     raise _UnusualError
                 self._block.inputs[record] = node
-            with tracing.without_dispatch_modes():
-                self._inputs[id(tensor)] = record, tracing.meta_view(tensor), tensor
-        return self._inputs[id(tensor)][:2]
+            self._inputs[id(tensor)] = _Input(record, tensor)
+        return self._inputs[id(tensor)].record
+
+    def _meta(self, tensor: Any, record: Record) -> Tensor:
+        """The meta tensor of an operand. Call it without modes."""
+        return self._inputs[id(tensor)].meta if record.form is records.INPUT else tensor._meta
 
     def _site(self) -> Site:
         key = user_line(), *self._tracer.module_stack
@@ -207,10 +221,10 @@ class Deferral:
             if tensor.ndim - picked != 1 if is_sliced else not picked:
                 raise _UnusualError
         self._open()
-        source, whole = self._operand(tensor)
+        source = self._operand(tensor)
         with tracing.without_dispatch_modes():
             try:
-                meta = whole[items]
+                meta = self._meta(tensor, source)[items]
             except (IndexError, ValueError):
                 raise _UnusualError from None
             kind = _scalar_type(source.type.dtype) if picked == len(source.type.shape) else _type_of(meta)
@@ -223,12 +237,12 @@ class Deferral:
         if type(dim) is not int or not 0 <= dim < tensor.ndim or not tensor.shape[dim]:
             raise _UnusualError
         self._open()
-        source, whole = self._operand(tensor)
+        source = self._operand(tensor)
         parts = Record(records.UNBIND, (source, dim), None, site := self._site(), self._block)
         if self._block is not None:
             self._block.records.append(parts)
         with tracing.without_dispatch_modes():
-            metas = whole.unbind(dim)
+            metas = self._meta(tensor, source).unbind(dim)
             kind = _type_of(metas[0])
             return tuple(self._stand_in(records.ITEM, (parts, k), meta, kind, site) for k, meta in enumerate(metas))
 
@@ -262,7 +276,7 @@ class Deferral:
         return self._apply(spelling.op, (...,) * len(given), given)
 
     def _apply(self, op: Any, args: tuple[Any, ...], given: Sequence[Any]) -> Tensor:
-        operands = tuple([self._operand(x)[0] if type(x) is FakeTensor else x for x in given])
+        operands = tuple([self._operand(x) if type(x) is FakeTensor else x for x in given])
         types = tuple([x.type for x in operands if type(x) is Record])
         return self._fresh(_pointwise_form(op, types, *args), operands)
 
@@ -272,7 +286,7 @@ class Deferral:
         key, operands = [op], []
         for value in given:
             if type(value) is FakeTensor:
-                operands.append(self._operand(value, may_be_known=True)[0])
+                operands.append(self._operand(value, may_be_known=True))
                 key.append(operands[-1].type)
             elif type(value) is list and _INT.issuperset(map(type, value)):
                 key.append(tuple(value))
