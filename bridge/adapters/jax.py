@@ -13,6 +13,7 @@ import numpy as np
 from jaxlib import _jax, utils, xla_client
 from jaxlib.mlir.dialects import stablehlo
 
+from bridge.adapters.torch import from_dlpack
 from bridge.errors import BridgeError
 
 _FATAL = 3
@@ -98,6 +99,11 @@ def as_capsules(running: Any) -> Iterator[Any]:
     """Wait for what `XlaProgram.start` returned, and give the results as DLPack capsules."""
     results = [shards[0].block_until_ready() for shards in running.disassemble_into_single_device_arrays()]
     return map(_jax.buffer_to_dlpack_managed_tensor, results)
+
+
+def data_pointer(buffer: Any) -> int:
+    """Where a buffer's data lies. Its own `unsafe_buffer_pointer` would import `jax`."""
+    return from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer)).data_ptr()
 
 
 class _ArrayType(NamedTuple):

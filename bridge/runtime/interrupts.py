@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from bridge import kernels as k
-from bridge.adapters.jax import XlaError, buffer_maker
+from bridge.adapters.jax import XlaError, buffer_maker, data_pointer
 from bridge.kernels.control import address_of, call_address
 from bridge.kernels.library import abort_run
 from bridge.kernels.native_module import NativeModule
@@ -81,7 +81,7 @@ _retired: list[object] = []
 class _Flags:
     def __init__(self) -> None:
         self.buffer = buffer_maker([FLAGS], np.int8)(np.zeros(FLAGS, np.int8)).block_until_ready()
-        self.memory = (ctypes.c_char * FLAGS).from_address(self.buffer.unsafe_buffer_pointer())
+        self.memory = (ctypes.c_char * FLAGS).from_address(data_pointer(self.buffer))
 
 
 class Interrupter:

@@ -21,7 +21,7 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge import kernels as k
-from bridge.adapters.jax import XlaError, XlaProgram, as_capsules, buffer_maker, inherited_clients
+from bridge.adapters.jax import XlaError, XlaProgram, as_capsules, buffer_maker, data_pointer, inherited_clients
 from bridge.adapters.torch import empty_on_cpu, from_dlpack, is_plain
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import numpy_dtype, to_numpy
@@ -160,7 +160,7 @@ class CpuExecutable(Executable):
 
     def _new_mailbox(self) -> tuple[Any, Any]:
         buffer = buffer_maker([self._places], np.int64)(np.zeros(self._places, np.int64)).block_until_ready()
-        return buffer, (ctypes.c_int64 * self._places).from_address(buffer.unsafe_buffer_pointer())
+        return buffer, (ctypes.c_int64 * self._places).from_address(data_pointer(buffer))
 
     def accept(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return [x if is_plain(x) else plain_copy(x) for x in super().accept(tensors)]

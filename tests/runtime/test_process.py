@@ -1,5 +1,7 @@
 """Nothing that a compiled program does changes, hangs or ends the user's process."""
 
+import math
+
 import pytest
 import torch
 
@@ -106,3 +108,22 @@ def test_ir_that_would_end_or_hang_the_process_is_refused(text, message):
 
 def test_a_loop_takes_its_step_at_run_time():
     assert bridge.parse(MAIN.format(LOOP)).compile()(torch.tensor(5)) == 15
+
+
+FIRST_GRADIENT = """
+import sys, bridge
+assert "torch" not in sys.modules
+import torch
+from dialects import quantum as qu
+angle = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+turn = lambda angle: bridge.for_loop(2, lambda _, q: qu.rx(q, angle, 0), qu.alloc(1))
+bridge.compile(lambda angle: qu.expval(turn(angle), "Z"))(angle).backward()
+print(angle.grad.item(), *{"jax", "scipy"} & sys.modules.keys())
+"""
+
+
+def test_a_first_gradient_imports_neither_jax_nor_scipy():
+    done = run_python("-c", FIRST_GRADIENT, fresh=True)
+    assert done.returncode == 0, done.stderr
+    gradient, *imported = done.stdout.split()
+    assert (float(gradient), imported) == (pytest.approx(-2 * math.sin(0.6), abs=1e-12), [])
