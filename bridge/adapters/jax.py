@@ -95,12 +95,6 @@ class XlaProgram:
         return statistics.temp_size_in_bytes + statistics.output_size_in_bytes
 
 
-def as_capsules(running: Any) -> Iterator[Any]:
-    """Wait for what `XlaProgram.start` returned, and give the results as DLPack capsules."""
-    results = [shards[0].block_until_ready() for shards in running.disassemble_into_single_device_arrays()]
-    return map(_jax.buffer_to_dlpack_managed_tensor, results)
-
-
 def data_pointer(buffer: Any) -> int:
     """Where a buffer's data lies. Its own `unsafe_buffer_pointer` would import `jax`."""
     return from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer)).data_ptr()
@@ -129,6 +123,24 @@ def buffer_maker(shape: Sequence[int], dtype: Any) -> Callable[[np.ndarray], Any
     abstract, sharding = _ArrayType(tuple(shape), np.dtype(dtype)), _OnOneDevice(devices[0])
     put = xla_client.batched_device_put
     return lambda array: put(abstract, sharding, [array], devices, True, enable_x64=True)
+
+
+def capsule_maker(types: Sequence[tuple[Sequence[int], Any]]) -> Callable[[Any], Iterator[Any]]:
+    """A function that waits for what `XlaProgram.start` returned, and gives the results as DLPack capsules.
+
+    `types` has the shape and dtype of each. Without them jaxlib would import `jax`.
+    """
+    sharding = _OnOneDevice(_cpu_client().local_devices()[0])
+    handlers = [
+        _jax.array_result_handler(_ArrayType(tuple(shape), np.dtype(dtype)), sharding, True, True)
+        for shape, dtype in types
+    ]
+
+    def capsules(running: Any) -> Iterator[Any]:
+        results: list[Any] = running.consume_with_handlers(handlers)
+        return map(_jax.buffer_to_dlpack_managed_tensor, [result.block_until_ready() for result in results])
+
+    return capsules
 
 
 def register_handler(target: str, address: int) -> None:

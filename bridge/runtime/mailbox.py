@@ -21,7 +21,7 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge import kernels as k
-from bridge.adapters.jax import XlaError, XlaProgram, as_capsules, buffer_maker, data_pointer, inherited_clients
+from bridge.adapters.jax import XlaError, XlaProgram, buffer_maker, capsule_maker, data_pointer, inherited_clients
 from bridge.adapters.torch import empty_on_cpu, from_dlpack, is_plain
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import numpy_dtype, to_numpy
@@ -119,6 +119,8 @@ class CpuExecutable(Executable):
             (j, buffer_maker(self._arguments[j].shape, numpy_dtype(self._arguments[j].dtype)))  # type: ignore[arg-type]
             for j in self._large_inputs
         ]
+        large = [(self._results[j].shape, numpy_dtype(self._results[j].dtype)) for j in self._large_results]
+        self._as_capsules = capsule_maker([*large, ((), np.int8)])  # type: ignore[list-item]
         self._table_buffers = [buffer_maker(x.shape, x.dtype)(x).block_until_ready() for x in self._tables]
         self._idle: list[tuple[Any, Any]] = []
 
@@ -198,7 +200,7 @@ class CpuExecutable(Executable):
             running = self.program.start(buffers)
             # XLA runs on the calling thread unless it must wait for an argument.
             if self._lenders or self._large_results or places[-1]:
-                for position, capsule in zip(self._large_results, as_capsules(running), strict=False):
+                for position, capsule in zip(self._large_results, self._as_capsules(running), strict=False):
                     results.insert(position, from_dlpack(capsule))
         except BaseException as error:
             if self._lenders and not isinstance(error, XlaError):

@@ -252,8 +252,8 @@ def distant_pairs(qubits: int) -> Circuit:
     return circuit
 
 
-WARM_UP = dataclasses.replace(layers(4, 4), gradient=True)
-"""What a tool runs before a first result is timed."""
+WARM_UPS = [dataclasses.replace(layers(qubits, 4), gradient=True) for qubits in (4, 13)]
+"""What a tool runs before a first result is timed. Small and large registers have kernels of their own."""
 MAIN: dict[str, Callable[[], Workload]] = {
     "layers": lambda: layers(20, 10),
     "layers, complex64": lambda: dataclasses.replace(layers(20, 10), single_precision=True),

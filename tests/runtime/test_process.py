@@ -117,7 +117,7 @@ import torch
 from dialects import quantum as qu
 angle = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
 turn = lambda angle: bridge.for_loop(2, lambda _, q: qu.rx(q, angle, 0), qu.alloc(1))
-bridge.compile(lambda angle: qu.expval(turn(angle), "Z"))(angle).backward()
+bridge.compile(lambda angle: qu.expval(turn(angle), "Z") * torch.ones(9000))(angle)[0].backward()
 print(angle.grad.item(), *{"jax", "scipy"} & sys.modules.keys())
 """
 

@@ -12,7 +12,7 @@ import bridge
 from dialects import quantum as qu
 from scripts.bench.tools import pytorch
 from scripts.bench.tools.hybrid import training_step
-from scripts.bench.workloads import WARM_UP, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
+from scripts.bench.workloads import WARM_UPS, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
 
 Tensor = torch.Tensor
 
@@ -109,7 +109,8 @@ print(value.item(), torch.autograd.grad(value, angle)[0].item())
 
 def prepare(workload: Workload) -> Call | None:
     # A cold start is that of a new program, in a process that has compiled one before; the peers are treated alike.
-    _circuit(WARM_UP)()
+    for other in WARM_UPS:
+        _circuit(other)()
     if isinstance(workload, Circuit):
         return _circuit(workload)
     if isinstance(workload, Adapt):

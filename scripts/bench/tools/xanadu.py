@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
-from scripts.bench.workloads import WARM_UP, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
+from scripts.bench.workloads import WARM_UPS, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
 
 GATES = {
     "h": qml.Hadamard,
@@ -146,7 +146,8 @@ print(*(slope(qml.numpy.array(0.3)), slope.forward)[::-1])
 
 def prepare(workload: Workload, variant: str) -> Call | None:
     if variant == "lightning.qubit":
-        _circuit(WARM_UP, variant)()
+        for other in WARM_UPS:
+            _circuit(other, variant)()
         if isinstance(workload, Adapt):
             return lambda: workload.run(_slope)
         if isinstance(workload, NewProcess):
