@@ -17,6 +17,8 @@ from bridge.adapters.torch import from_dlpack
 from bridge.errors import BridgeError
 
 _FATAL = 3
+# An older jaxlib has `jax` check each result, unless it is told not to.
+_UNCHECKED = {"_skip_checks": True} if "_skip_checks" in str(_jax.array_result_handler.__doc__) else {}
 XlaError = _jax.JaxRuntimeError
 Setting = tuple[str, str | bool]
 SAVE_MEMORY: Setting = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
@@ -132,7 +134,7 @@ def capsule_maker(types: Sequence[tuple[Sequence[int], Any]]) -> Callable[[Any],
     """
     sharding = _OnOneDevice(_cpu_client().local_devices()[0])
     handlers = [
-        _jax.array_result_handler(_ArrayType(tuple(shape), np.dtype(dtype)), sharding, True, True)
+        _jax.array_result_handler(_ArrayType(tuple(shape), np.dtype(dtype)), sharding, True, **_UNCHECKED)
         for shape, dtype in types
     ]
 
