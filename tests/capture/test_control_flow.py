@@ -1,4 +1,5 @@
 import random
+import sys
 
 import pytest
 import torch
@@ -280,8 +281,17 @@ def elif_chain(x, k, length):
     return x if k == length else bridge.cond(x < k, lambda: x * 0 - k, lambda: elif_chain(x, k + 1, length))
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="these allow few nested calls through C")
 def test_a_long_elif_chain_and_the_limit_of_nesting():
     compiled = bridge.compile(lambda x: elif_chain(x, 0, 20))
     assert [compiled(torch.tensor(x)) for x in (0.5, 18.5, 25.0)] == [-1, -19, 25]
     with pytest.raises(bridge.BridgeError, match="nest more than 128 deep"):
         bridge.export(lambda x: elif_chain(x, 0, 500), (torch.ones(()),))
+
+
+def test_endless_recursion_in_a_branch_names_the_depth():
+    def endless():
+        return endless()
+
+    with pytest.raises(bridge.BridgeError, match="limit on recursion is reached where branches and loops nest 1 deep"):
+        bridge.export(lambda x: bridge.cond(x > 0, endless, lambda: x), (torch.ones(()),))

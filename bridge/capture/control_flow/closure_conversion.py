@@ -38,6 +38,7 @@ Tensors = tuple[torch.Tensor, ...]
 Region = Callable[..., Any]
 MAX_DEPTH = 128
 _FRAMES_PER_REGION = 100  # PyTorch's tracer takes about 70.
+_NEST_LESS = "use bridge.switch for a long chain of conditions, and a loop for recursion"
 
 
 def _leaves(values: object) -> Iterator[Any]:
@@ -152,10 +153,13 @@ def _traced(region: Region, count: int) -> Region:
 def capture_region_op(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
     """Record a call of `op`. Each region takes the carries alone; what else it uses becomes a capture."""
     if context.depth >= MAX_DEPTH:
-        cause = f"branches and loops nest more than {MAX_DEPTH} deep"
-        raise BridgeError(cause, fix="use bridge.switch for a long chain of conditions, and a loop for recursion")
+        raise BridgeError(f"branches and loops nest more than {MAX_DEPTH} deep", fix=_NEST_LESS)
     with context.using(depth=context.depth + 1), deeper_recursion(_FRAMES_PER_REGION):
-        return _record(op, operands, regions, carries)
+        try:
+            return _record(op, operands, regions, carries)
+        except RecursionError as error:  # Python 3.12 has a second limit, for calls through C, that cannot be raised.
+            cause = f"Python's limit on recursion is reached where branches and loops nest {context.depth} deep"
+            raise BridgeError(cause, fix=_NEST_LESS) from error
 
 
 def _record(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:

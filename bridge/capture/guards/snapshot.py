@@ -142,6 +142,13 @@ def _is_machinery(kind: type) -> bool:
     )
 
 
+@functools.lru_cache(4096)
+def _has_dict(kind: type) -> bool:
+    """Whether `vars` works on instances. In Python 3.12 a `TypeVar` has a dictionary, but does not show it."""
+    shows_it = any("__dict__" in vars(base) for base in kind.__mro__)
+    return (bool(kind.__dictoffset__) and shows_it) or issubclass(kind, threading.local)
+
+
 def _is_special(name: str, reads: Reads) -> bool:
     """Whether it is a name such as `__builtins__`, which is followed only if the code spells it out."""
     return name.startswith("__") and name not in reads.attributes
@@ -306,7 +313,7 @@ class Snapshot:
                 self.paths.setdefault(id(state), inner)
                 self.objects.setdefault(inner, state)
                 yield from namespace(state, inner, kind, name in self.reads.iterated)
-        if (kind.__dictoffset__ and kind is not types.MethodType) or issubclass(kind, threading.local):
+        if _has_dict(kind):
             yield from namespace(vars(value), (*path, ("__dict__",)), kind)
         if kind not in _PARTS and kind not in _CONTAINERS and kind is not types.FunctionType:
             fields = _fields(kind)
