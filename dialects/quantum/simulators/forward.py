@@ -94,16 +94,21 @@ def _measure(
     ctx: LoweringContext, q: PendingRegister, wire: Wire, reset: bool, postselect: int | None
 ) -> tuple[PendingRegister, Tensor]:
     (wire,) = q.checked([wire])
+    # Gates without angles bring no NaN into a state that a measurement has checked.
+    is_checked = q.steps[:1] == [q.collapse] and all(step.parameter is None for step in q.steps[1:])
     chances = q.flushed().probabilities([wire])
     zero, one = hlo.pick(chances, 1, 0), hlo.pick(chances, 1, 1)
     if postselect is None:
-        _require_state(total := zero + one)
+        total = zero + one
+        if not is_checked:
+            _require_state(total)
         bit = ext.random_uniform(zero.shape) * total >= zero
     else:
         bit = hlo.full(zero.shape, postselect, torch.bool)
         possible = (one if postselect else zero) > validation.min_probability(q.layout)
         ext.check(possible, validation.IMPOSSIBLE, error=ValueError)
-    q.steps.append(collapse_step(wire, bit, hlo.select(bit, one, zero), reset))
+    q.collapse = collapse_step(wire, bit, hlo.select(bit, one, zero), reset)
+    q.steps.append(q.collapse)
     return q, bit
 
 

@@ -45,6 +45,8 @@ class PendingRegister:
     waiting: dict[ir.Value, Callable[[dict[Step, hlo.Tensor]], hlo.Tensor]] = dataclasses.field(default_factory=dict)
     is_flushed: bool = False
     """Whether the simulator is known to have put off no work."""
+    collapse: Step | None = None
+    """The step of the latest measurement."""
 
     @property
     def layout(self) -> Layout:

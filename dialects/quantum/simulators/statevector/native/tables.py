@@ -57,10 +57,21 @@ def _padded_table(rows: np.ndarray, filler: Any, *, is_costly: bool = False) -> 
 
 
 class TableSchedule:
-    """A `Schedule` for the steps of a table. Its matrices are the known ones, and then those of each operand."""
+    """A `Schedule` for the steps of a table. Its matrices are the known ones, and then those of each operand.
+
+    If it is `for_angles_only`, it skips the steps before the first whose angle is in an operand.
+    """
 
     def __init__(
-        self, held: PendingRegister, shared: Tensor, batched: Tensor, table: str, controls: Sequence[int], adjoint: bool
+        self,
+        held: PendingRegister,
+        shared: Tensor,
+        batched: Tensor,
+        table: str,
+        controls: Sequence[int],
+        adjoint: bool,
+        *,
+        for_angles_only: bool = False,
     ) -> None:
         if not isinstance(simulator := held.build(), NativeSimulator):
             raise BridgeError("a table of gates runs only on the cpu target", fix="use the program's hybrid stage")
@@ -98,6 +109,8 @@ class TableSchedule:
             self.shared = self._matrices(Source.SHARED, self.shared)
         if Source.BATCHED in self._uses:
             self.batched = self._matrices(Source.BATCHED, hlo.full((0, ENTRIES), 0, torch.float64), copies)
+        if for_angles_only:
+            rows[np.cumsum(sources >= Source.SHARED) == 0, KIND] = Kind.SKIPPED
         self.table, self.cotangents_shape = padded(rows, _SKIPPED), (copies, count, ENTRIES)
 
     def _matrices(self, source: Source, known: Tensor, *copies: int) -> Tensor:
@@ -124,6 +137,6 @@ def _gates(ctx: LoweringContext, q: PendingRegister, **arguments: Any) -> Pendin
 
 @rule("gates_backward")
 def _gates_backward(ctx: LoweringContext, pair: PendingRegister, **arguments: Any) -> list[Any]:
-    schedule: Any = TableSchedule(pair, **arguments)
+    schedule: Any = TableSchedule(pair, for_angles_only=not any(ctx.op.results[0].uses), **arguments)
     cotangents = schedule.simulator.unapply(schedule)
     return [pair, schedule.gradient(Source.SHARED, cotangents), schedule.gradient(Source.BATCHED, cotangents)]
