@@ -65,6 +65,18 @@ def test_draws_from_nan_are_nan_or_an_error(wrap):
             wrap(lambda angle, draw=draw: draw(turned(angle)))(A * math.nan)
 
 
+@pytest.mark.parametrize("count", [1, 40], ids=["a gate", "a table"])
+def test_nan_between_two_measurements_is_an_error(count):
+    def circuit(angle):
+        q, _ = qu.measure(qu.h(qu.alloc(1), 0), 0)
+        for _ in range(count):
+            q = qu.ry(qu.h(q, 0), angle, 0)
+        return qu.measure(qu.h(q, 0), 0)[1]
+
+    with pytest.raises(ValueError, match="NaN"):
+        bridge.compile(circuit)(A * math.nan)
+
+
 def test_a_sum_of_outcomes_warns():
     def program():
         q, first = qu.measure(qu.x(qu.x(qu.alloc(2), 0), 1), 0)

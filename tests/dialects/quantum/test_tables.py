@@ -164,6 +164,20 @@ def test_inverses_cancel_in_a_table_and_keep_a_gradient_of_zero():
     assert_close(torch.autograd.grad(exported.compile()(theta), theta)[0], torch.zeros_like(theta))
 
 
+@pytest.mark.parametrize("starts_with_angle", [False, True])
+def test_fixed_gates_at_the_start_of_a_table_are_undone_for_an_earlier_angle(starts_with_angle):
+    def program(theta):
+        q = qu.ry(qu.alloc(3), theta[0], 0) if starts_with_angle else qu.alloc(3)
+        q = qu.unitary(q, [[0.6, 0.8], [-0.8, 0.6]], 1)  # It ends a table.
+        for wire in range(3):
+            q = qu.rx(qu.h(q, wire), 0.4, wire)
+        return qu.expval_z(ladder(q, theta))
+
+    theta = angles()
+    assert is_packed(bridge.export(program, (theta,)))
+    assert_close(with_gradients(bridge.compile(program), theta), with_gradients(program, theta))
+
+
 def test_modules_single_precision_and_integers_in_a_table():
     class Layer(torch.nn.Module):
         def __init__(self):

@@ -138,7 +138,9 @@ def _one_pass(state: State, pending: Pointer, count: k.Variable, sums: Pointer) 
     plan.release()
 
 
-def _in_passes(state: State, sums: Pointer) -> None:
+@k.function  # So that a flush without a plan does not allocate the memory for one.
+def _in_passes(machine: Machine, header: Pointer, sums: Pointer) -> None:
+    state = State(machine, header)
     pending, count = k.allocate(MAX_QUEUED, torch.int64), k.variable(state.header[layout.QUEUED])
     with k.loop(count.get()) as number:
         pending[number] = (state.queue + number * ENTRY_WORDS).address
@@ -192,7 +194,7 @@ def flush(machine: Machine, header: Pointer, sums: Pointer) -> None:
     if machine.plans:
         with k.when(_is_worth_planning(state, flips := _all_flips(state))):
             support.free_bits(state, flips)
-            _in_passes(state, sums)
+            _in_passes(machine, header, sums)
     with k.otherwise() if machine.plans else contextlib.nullcontext():
         _one_by_one(state, sums)
     header[layout.QUEUED] = 0
