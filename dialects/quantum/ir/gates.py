@@ -320,7 +320,6 @@ _RECORDS = (
         Conserved.WEIGHT,
         decompositions=[lambda a, b: [on("s", a), on("s", b), on("cz", a, b), on("swap", a, b)]],
         is_symmetric=True,
-        catalyst="ISWAP",
         stim="ISWAP",
     ),
     _rotation(

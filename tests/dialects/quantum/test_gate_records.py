@@ -27,7 +27,6 @@ CATALYST_NAMES = {
     **{name: f"Pauli{name.upper()}" for name in "xyz"},
     **{f"r{word}": f"Ising{word.upper()}" for word in ("xx", "yy", "zz")},
     "h": "Hadamard",
-    "iswap": "ISWAP",
     "toffoli": "Toffoli",
     "rot": "Rot",
     "phase": "PhaseShift",
