@@ -4,6 +4,7 @@ Each run takes the last program of a fixed share of the tests. `make round-trips
 """
 
 import contextlib
+import functools
 import warnings
 import zlib
 
@@ -56,6 +57,7 @@ def round_trips(test_name, tmp_path_factory, *, everything):
         return
     made, initialize = [], bridge.Exported.__init__
 
+    @functools.wraps(initialize)
     def recording(self, *args, **kwargs):
         initialize(self, *args, **kwargs)
         made.append(self)
