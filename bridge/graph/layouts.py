@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from bridge.adapters.torch import OpOverload, schema, storage_key
+from bridge.adapters.torch import OpOverload, storage_key
 from bridge.graph.nodes import all_nodes, example, placeholders, subgraph
-from bridge.ops.definition import bind, written_arguments
+from bridge.graph.passes.functionalize import written_storages
 
 _READS_MEMORY = re.compile(r"\.(as_strided|resize)")
 _COPIES_FOR_SOME_STRIDES = re.compile(r"aten\.(reshape|reshape_as|flatten|ravel|contiguous)\.")
-
-
-def _written_storages(graph: fx.Graph) -> Iterator[int]:
-    for node in all_nodes(graph):
-        if isinstance(op := node.target, OpOverload) and schema(op).is_mutable:
-            arguments = bind(op, *example((node.args, node.kwargs)))
-            targets = (arguments[name] for name in written_arguments(op))
-            yield from (storage_key(target) for target in targets if isinstance(target, torch.Tensor))
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int] | None:
@@ -34,7 +25,7 @@ def _memory_order(tensor: torch.Tensor) -> list[int] | None:
 
 def required_layouts(graph: fx.Graph) -> dict[int, list[int]]:
     """For the position of each such input, its dimensions from outermost to innermost. `graph` may still mutate."""
-    written = set(_written_storages(graph))
+    written = written_storages(all_nodes(graph))
 
     @functools.cache
     def depends_on_strides(node: fx.Node) -> bool:

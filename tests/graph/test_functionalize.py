@@ -214,7 +214,13 @@ def test_ops_that_change_several_tensors():
 
 
 @pytest.mark.parametrize(
-    "program", [lambda x: (x + 1).as_strided((2,), (1,)), lambda x: x.reshape(-1).add_(1)], ids=["read", "write"]
+    "program",
+    [
+        lambda x: (x + 1).as_strided((2,), (1,)),
+        lambda x: x.reshape(-1).add_(1),
+        lambda x: (torch._foreach_add_([x.reshape(-1)], 1), x * 2)[1],
+    ],
+    ids=["read", "write", "write in a list"],
 )
 def test_an_exported_program_that_depends_on_strides_refuses_others(program):
     x = torch.randn(3, 2)

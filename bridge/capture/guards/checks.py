@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from bridge.adapters.torch_state import dict_version
+from bridge.capture.context import Asks
 from bridge.capture.guards.holders import ALL_STEP, DictHolder, FieldHolder, Holder, Path, is_same
 from bridge.capture.guards.snapshot import Snapshot
 
@@ -22,7 +23,7 @@ _FLAT_CONTAINERS = (list, set, collections.deque)
 MODES = ("the default dtype", "autocast", "the grad mode", "the inference mode")
 
 
-def current_modes(asks_autograd: int) -> tuple[Any, ...]:
+def current_modes(asks_autograd: Asks) -> tuple[Any, ...]:
     """The settings of PyTorch's that a capture depends on, in the order of `MODES`."""
     modes = torch.get_default_dtype(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return (*modes, torch.is_grad_enabled(), torch.is_inference_mode_enabled()) if asks_autograd else modes

@@ -63,7 +63,7 @@ class Monitor:
         """What the user must be told about state, with the line for each."""
         self.written_in_regions: set[Any] = set()
         self.valued: dict[int, torch.Tensor] = {}
-        """The ids of the real tensors whose values the program read into Python."""
+        """The real tensors whose values the program read into Python, by their ids."""
         self.assumes_all_run = False
         """Dynamo interprets functions without starting them. From then on, all that are reached count as started."""
         self._on_reach = on_reach

@@ -30,8 +30,8 @@ from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.capture.modes.node_cache import NodeCache
 from bridge.capture.modes.overrides import Overrides
 from bridge.errors import BridgeError, user_line
-from bridge.graph.nodes import example, stack_trace
-from bridge.graph.passes.functionalize import written_operands
+from bridge.graph.nodes import stack_trace
+from bridge.graph.passes.functionalize import written_storages
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -135,8 +135,8 @@ def _reads_values(func: Callable[..., Any], tensor: Any) -> bool:
 
 def _require_unchanged(fake: torch.Tensor) -> None:
     """Some ops, such as a batch norm, write without telling autograd, so the graphs are searched too."""
-    written = (example(x) for graph in context.graphs for node in graph.nodes for x in written_operands(node))
-    if not is_unchanged(fake) or storage_key(fake) in map(storage_key, written):
+    written = written_storages(node for graph in context.graphs for node in graph.nodes)
+    if not is_unchanged(fake) or storage_key(fake) in written:
         raise BridgeError(
             "Python reads the values of a tensor that the program has changed, which are known only at run time",
             fix="read them before the change, or compute with the tensor itself",
@@ -245,7 +245,8 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
     fakes = context.fakes if fakes is None else fakes
     takes_shortcuts = not (context.monitor and context.monitor.reads.asks_autograd is Asks.HISTORY)
     blocks, grad_mode = context.blocks, GradModeTracker()
-    graphs = (*context.graphs, *(tracer.graph for tracer in [current_tracer()] if tracer))
+    tracer = current_tracer()
+    graphs = (*context.graphs, tracer.graph) if tracer else context.graphs
     can_defer = takes_shortcuts and plain_tracer() is not None
     deferral = (
         Deferral({} if fakes is None else fakes, [] if blocks is None else blocks, grad_mode) if can_defer else None

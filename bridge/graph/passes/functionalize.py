@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -69,14 +69,14 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(op, OpOverload) and (schema(op).is_mutable or running_statistics.updates_statistics(node))
 
 
-def written_operands(node: fx.Node) -> list[fx.Node]:
-    """The operands that a node changes."""
-    if not mutates(node):
-        return []
-    op: Any = node.target
-    arguments = bind(op, node.args, node.kwargs)
-    written = [arguments[name] for name in written_arguments(op) or running_statistics.STATISTICS]
-    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, fx.Node)]
+def written_storages(nodes: Iterable[fx.Node]) -> set[int]:
+    """The `storage_key` of each tensor that these nodes change."""
+    written = []
+    for node in filter(mutates, nodes):
+        op: Any = node.target
+        arguments = bind(op, *example((node.args, node.kwargs)))
+        written += [arguments[name] for name in written_arguments(op) or running_statistics.STATISTICS]
+    return {storage_key(leaf) for leaf in pytree.tree_leaves(written) if isinstance(leaf, torch.Tensor)}
 
 
 def has_mutation(graph: fx.Graph) -> bool:
