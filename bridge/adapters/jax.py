@@ -20,6 +20,8 @@ _FATAL = 3
 # An older jaxlib has `jax` check each result, unless it is told not to.
 _UNCHECKED = {"_skip_checks": True} if "_skip_checks" in str(_jax.array_result_handler.__doc__) else {}
 XlaError = _jax.JaxRuntimeError
+collect_garbage = _jax.collect_garbage
+"""Free the Python objects that XLA has dropped, such as the traceback that it takes for each run."""
 Setting = tuple[str, str | bool]
 SAVE_MEMORY: Setting = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
 READ_BEFORE_WRITING: Setting = ("xla_cpu_copy_insertion_use_region_analysis", True)

@@ -21,7 +21,15 @@ from torch_mlir.dialects import func
 
 from bridge import hlo
 from bridge import kernels as k
-from bridge.adapters.jax import XlaError, XlaProgram, buffer_maker, capsule_maker, data_pointer, inherited_clients
+from bridge.adapters.jax import (
+    XlaError,
+    XlaProgram,
+    buffer_maker,
+    capsule_maker,
+    collect_garbage,
+    data_pointer,
+    inherited_clients,
+)
 from bridge.adapters.torch import empty_on_cpu, from_dlpack, is_plain
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import numpy_dtype, to_numpy
@@ -207,4 +215,5 @@ class CpuExecutable(Executable):
                 _abandoned.append((mailbox, copied, results))  # The program may still be using them.
             raise
         self._idle.append(mailbox)
+        collect_garbage()
         return results

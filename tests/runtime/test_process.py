@@ -1,6 +1,8 @@
 """Nothing that a compiled program does changes, hangs or ends the user's process."""
 
+import gc
 import math
+import tracemalloc
 
 import pytest
 import torch
@@ -127,3 +129,18 @@ def test_a_first_gradient_imports_neither_jax_nor_scipy():
     assert done.returncode == 0, done.stderr
     gradient, *imported = done.stdout.split()
     assert (float(gradient), imported) == (pytest.approx(-2 * math.sin(0.6), abs=1e-12), [])
+
+
+def test_calls_leave_nothing_for_the_collector_to_free():
+    compiled, x = bridge.compile(torch.sin), torch.ones(2)
+    compiled(x)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(2000):
+            compiled(x)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 2000 * 16  # Less than the smallest object for each call.
