@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch import predispatch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from bridge.support.patching import replacing_attribute
 
 VMAP_MARKS = (predispatch._vmap_increment_nesting, predispatch._vmap_decrement_nesting)
 DIFFERENTIATING_MARKS = (predispatch._unwrap_for_grad, predispatch._jvp_increment_nesting)
@@ -28,6 +32,12 @@ def mode_switch(target: object) -> str | None:
         (torch._C._set_grad_enabled, "grad"),
     )
     return next((name for function, name in switches if target is function), None)
+
+
+def leaving_grad_switches() -> contextlib.AbstractContextManager[Any]:
+    """A context in which export does not outline what runs under `no_grad`. It fails on a region inside a region."""
+    name = "replace_set_grad_with_hop_pass"
+    return replacing_attribute(importlib.import_module(f"torch._export.passes.{name}"), name, lambda *same: same)
 
 
 class UnrecordedVmap(torch.overrides.TorchFunctionMode):

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+
+from bridge.support.patching import replacing_attribute
 
 # The package's attribute of this name is the function, not the module.
 _module: Any = importlib.import_module("torch._higher_order_ops.associative_scan")
 unrolled_tree_scan: Callable[..., Any] = _module.generic_associative_scan
 
 
-@contextlib.contextmanager
-def replacing_tree_scan(replacement: Callable[..., Any]) -> Iterator[None]:
-    outer, _module.generic_associative_scan = _module.generic_associative_scan, replacement
-    try:
-        yield
-    finally:
-        _module.generic_associative_scan = outer
+replacing_tree_scan = functools.partial(replacing_attribute, _module, "generic_associative_scan")
 
 
 def combining_rows(combine: Any) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import threading
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,25 @@ class Asks(enum.IntEnum):
     MODE = 1
     HISTORY = 2
     """Whether a tensor requires a gradient, and where that comes from."""
+
+
+class Interrupt(BaseException):
+    """Carries an `error` out of the program, past its own `except` clauses."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@dataclasses.dataclass
+class Notes:
+    """What one run of a program has come across."""
+
+    has_numbers: bool = False
+    """Whether any `Number` exists, so that the arguments of ops must be searched for them."""
+    aliases: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """The `Alias` of each tensor that Python's own control flow made, by its storage."""
+    copied: list[tuple[str, Any, Any, list[Any]]] = dataclasses.field(default_factory=list)
+    """The containers that it copied and their copies, each after a name and a line, and before its parts."""
 
 
 class CaptureContext(threading.local):
@@ -38,6 +58,9 @@ class CaptureContext(threading.local):
     """How many regions lie around the code that is running."""
     rehearsal: Any = None
     """While a region runs on fake tensors outside the trace, the collector of its free values."""
+    notes = Notes()
+    line: Any = None
+    """The source line to give new nodes, if not the one that is running."""
 
     @contextlib.contextmanager
     def using(self, **fields: Any) -> Iterator[None]:

@@ -22,7 +22,7 @@ _TENSOR = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Record:
+class Record:
     """Flattens as the attributes of a plain object, and unflattens as such an object."""
 
     kind: type
@@ -35,7 +35,7 @@ def _rebuild(values: Iterable[Any], context: tuple[type, tuple[str, ...]]) -> An
     return rebuilt
 
 
-pytree.register_pytree_node(_Record, lambda r: (list(r.attributes.values()), (r.kind, tuple(r.attributes))), _rebuild)
+pytree.register_pytree_node(Record, lambda r: (list(r.attributes.values()), (r.kind, tuple(r.attributes))), _rebuild)
 
 
 def opening_objects(tree: Any, enclosing: tuple[int, ...] = ()) -> Any:
@@ -47,7 +47,7 @@ def opening_objects(tree: Any, enclosing: tuple[int, ...] = ()) -> Any:
         has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
         if not is_plain_object or has_slots or isinstance(leaf, SYMBOLIC) or id(leaf) in enclosing:
             return leaf
-        return _Record(kind, opening_objects(vars(leaf), (*enclosing, id(leaf))))
+        return Record(kind, opening_objects(vars(leaf), (*enclosing, id(leaf))))
 
     return pytree.tree_map(opened, tree)
 

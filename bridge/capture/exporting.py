@@ -10,25 +10,29 @@ from typing import Any
 import torch
 
 from bridge.adapters.torch import generating_code_lazily, keeping_custom_ops
-from bridge.adapters.torch_modes import annotate_vmap_markers
+from bridge.adapters.torch_modes import annotate_vmap_markers, leaving_grad_switches
 from bridge.adapters.torch_state import global_hooks_as
 from bridge.capture.adopt import adopt_deferred
 from bridge.capture.captured import Captured
-from bridge.capture.context import Asks, context
+from bridge.capture.context import Asks, Notes, context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
-from bridge.capture.failures import InferenceOnlyError, explaining_failures
+from bridge.capture.failures import InferenceOnlyError, explaining_failures, failing_frames
 from bridge.capture.guards.assumptions import Trace
 from bridge.capture.guards.monitor import AutogradQuestion, Monitor
 from bridge.capture.guards.snapshot import Reads, Snapshot
 from bridge.capture.guards.stores import Replay, write_in_place
 from bridge.capture.guards.unseen import UnseenState
 from bridge.capture.guards.writes import Write, find_writes, undo
+from bridge.capture.modes.numbers import Number, ValueNeededError
 from bridge.capture.modes.recording import recording, stand_in
+from bridge.capture.python.aliases import refuse_shared_changes
+from bridge.capture.python.forms import refuse_changed_copies
+from bridge.capture.python.functions import Definition, Rewriting, innermost_function
 from bridge.capture.shared_memory import Sharing
 from bridge.capture.weights import Weights, in_signature_order
-from bridge.errors import StateWarning, warn
+from bridge.errors import SourceLine, StateWarning, warn
 from bridge.graph.deferred.records import Block
 from bridge.graph.nodes import SYMBOLIC, from_module
 from bridge.graph.passes.functionalize import reshaped_input_error
@@ -72,6 +76,7 @@ class _Capture:
         self._call.require_plain("an argument")
         self._dynamic = DynamicSizes(self.dynamic_shapes, self._signature, self.args, self.kwargs)
         self._is_in_inference = self.replays and torch.is_inference_mode_enabled()
+        self._rewritten: dict[Definition, SourceLine | None] = {}
 
     @stage("capture")
     def trace(self) -> Trace:
@@ -89,10 +94,19 @@ class _Capture:
                     if is_inference_only:
                         raise
                     is_inference_only = True
+                except ValueNeededError as error:
+                    self._rewrite_at(error)
         snapshot = Snapshot(self.program, self._monitor.reads)
         captured = dataclasses.replace(self._adopt(exported, snapshot), is_inference_only=is_inference_only)
         captured.depends_on_strides |= not snapshot.reads.attributes.isdisjoint(("stride", "is_contiguous"))
         return Trace(self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys())
+
+    def _rewrite_at(self, error: ValueNeededError) -> None:
+        """Have the function that needed a value rewritten from now on. Raises if that cannot help."""
+        definition = innermost_function(failing_frames(error))
+        if error.floats or definition is None or definition in self._rewritten:
+            raise error
+        self._rewritten[definition] = error.where
 
     def _export(self, asks_autograd: Asks, has_grad: bool) -> torch.export.ExportedProgram:
         classes = {(("class", name), x.__name__): x for name, x in self._leaves.items() if isinstance(x, type)}
@@ -102,6 +116,7 @@ class _Capture:
             keeping_custom_ops(region_ops),
             looping_tree_scans(),
             generating_code_lazily(),
+            leaving_grad_switches(),
             torch.inference_mode(False),
             global_hooks_as({}) as hooks,  # They are for the program's modules, not for those around it.
         ):
@@ -124,10 +139,12 @@ class _Capture:
     def _run(self, root: _Root, inputs: Sequence[torch.Tensor], reads: Reads, hooks: Any) -> tuple[Any, ...]:
         """Run the program on export's fake inputs. Its writes to Python objects are undone, even if it fails."""
         weights = self._weights = Weights(root, root.anchor, with_gradients=reads.asks_autograd is Asks.HISTORY)
-        unseen = UnseenState()
+        unseen, rewriting, self._notes = UnseenState(), Rewriting(self._rewritten), Notes()
         with global_hooks_as(hooks), contextlib.ExitStack() as overrides:
+            overrides.callback(rewriting.restore, reads)
 
             def on_reach(value: Any) -> None:
+                rewriting.reached(value)
                 weights.reached(value)
                 unseen.note(value)
                 if issubclass(type(value), torch.nn.Module):
@@ -135,12 +152,13 @@ class _Capture:
 
             monitor = self._monitor = Monitor(self.program, reads, on_reach)
             self._blocks: list[Block] | None = [] if self.dynamic_shapes is None else None
-            with context.using(monitor=monitor, blocks=self._blocks), recording(weights):
+            with context.using(monitor=monitor, blocks=self._blocks, notes=self._notes), recording(weights):
                 seen, changed = self.sharing.views(inputs, weights) if self.sharing else (inputs, [])
                 call = self._call.fill(seen)
                 monitor.reach_arguments(call)
                 try:
                     returned = self._call_program(inputs, *call)
+                    refuse_changed_copies()
                     monitor.read_whole(returned)
                     returned = opening_objects(returned)
                 finally:
@@ -169,7 +187,8 @@ class _Capture:
         self._replay = Replay(writes if self.replays else [], self._monitor)
         if further := [*self._replay.results, *changed]:
             returned = returned, further
-        flat, self._returned = Template.split(returned, (torch.Tensor, *SYMBOLIC))
+        flat, self._returned = Template.split(returned, (torch.Tensor, Number, *SYMBOLIC))
+        flat = [x.symbolic() if type(x) is Number else x for x in flat]
         self._returned.require_plain("a result")
         flat = flat if self.replays else write_in_place(writes, self._monitor, flat)
         return tuple(map(stand_in, flat))
@@ -181,6 +200,7 @@ class _Capture:
         self._weights.make_inputs(exported, by_id)
         graph = from_module(exported.graph_module, self._weights.modules)
         self._weights.refuse_frozen(graph, by_id)
+        refuse_shared_changes(graph, self._notes.aliases)
         convention = Convention.of_call(self._signature, self._leaves, self._returned)
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         modules = self._weights.modules

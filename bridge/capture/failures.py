@@ -6,11 +6,15 @@ import contextlib
 import logging
 import sys
 import threading
+import traceback
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from bridge.adapters.torch_errors import Failure, classify, failed_ops, traced_stack
+from bridge.capture.context import Interrupt
+from bridge.capture.modes.numbers import ValueNeededError
 from bridge.capture.modes.recording import require_fake_kernel
 from bridge.errors import (
     BridgeError,
@@ -23,10 +27,6 @@ from bridge.errors import (
 )
 
 _MESSAGES = {
-    Failure.VALUE_NEEDED: (
-        "Python needs a tensor's value here, as an `if` does, but that is known only at run time",
-        "use torch.cond or bridge.cond for an `if`, bridge.while_loop for a `while`, or torch.where",
-    ),
     Failure.DATA_DEPENDENT_SHAPE: (
         "torch.export cannot capture {}, whose result's shape depends on the data",
         "call it outside the program, or wrap it in a torch.library op of fixed shape",
@@ -72,7 +72,7 @@ class InferenceOnlyError(BridgeError):
 def _chain(error: BaseException | None) -> list[BaseException]:
     """`error`, and then each exception that caused the one before."""
     chain: list[BaseException] = []
-    while error is not None and error not in chain:
+    while isinstance(error, Exception) and error not in chain:
         chain.append(error)
         error = error.__cause__ or error.__context__
     return chain
@@ -97,6 +97,8 @@ def _explain(chain: list[BaseException]) -> BridgeError:
     for failure, details in filter(None, map(classify, chain)):
         if failure is Failure.REGION_MUTATION:
             return InferenceOnlyError()
+        if failure is Failure.VALUE_NEEDED:
+            return ValueNeededError()
         return BridgeError(_MESSAGES[failure][0].format(*details), fix=_MESSAGES[failure][1])
     root = chain[0] if type(chain[0]).__module__ == "builtins" else chain[-1]
     kind = type(root) if type(root).__module__ == "builtins" else RuntimeError
@@ -147,13 +149,32 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _delivering_interrupts() -> Iterator[None]:
+    """Raise an `Interrupt`'s error, with the frames that both have passed."""
+    try:
+        yield
+        return
+    except Interrupt as interrupt:
+        error, outer = interrupt.error, list(traceback.walk_tb(interrupt.__traceback__))
+    for frame, line in reversed(outer):
+        error.__traceback__ = types.TracebackType(error.__traceback__, frame, frame.f_lasti, line)
+    raise error
+
+
+def failing_frames(error: BaseException) -> list[types.FrameType]:
+    """The frames, outermost first, that the first failure behind an explained `error` passed through."""
+    stacks = ([frame for frame, _ in traceback.walk_tb(link.__traceback__)] for link in reversed(_chain(error)))
+    return next((stack for stack in stacks if any(is_user_file(frame.f_code.co_filename) for frame in stack)), [])
+
+
+@contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
     """Run the enclosed code `quietly`, and raise what it fails with as a `BridgeError` at the user's line.
 
     It belongs around the user's code too: `torch.export` prints the partial graph for some errors that reach it.
     """
     try:
-        with quietly():
+        with quietly(), _delivering_interrupts():
             yield
     except BridgeError:
         raise

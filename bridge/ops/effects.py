@@ -13,7 +13,6 @@ from bridge.ops.registry import build_op, declare_op
 CHECK, DRAW = "bridge.check", "bridge.draw"
 GET_STATE, SET_STATE = "bridge.random_state", "bridge.set_random_state"
 EFFECTS = (CHECK, DRAW, GET_STATE, SET_STATE)
-_ERRORS = ("RuntimeError", "IndexError", "ValueError", "AssertionError", "ZeroDivisionError")
 # SplitMix64's increment and multipliers, as signed 64-bit numbers.
 STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -22,7 +21,8 @@ _SIGNIFICAND_BITS = {torch.float64: 53, torch.float32: 24, torch.float16: 11, to
 
 def failure(message: str, error: str, value: int) -> BridgeError:
     """The exception for a failed check."""
-    kind = getattr(builtins, error) if error in _ERRORS else RuntimeError
+    kind = getattr(builtins, error, None)
+    kind = kind if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError
     return bridge_error_like(kind)(message.replace("{}", str(value), 1))
 
 
@@ -64,6 +64,12 @@ torch.library.register_fake("bridge::random_state", lambda: torch.empty((), dtyp
 torch.library.register_fake("bridge::set_random_state", lambda state: None, lib=_library)
 declare_op(torch.ops.bridge.set_random_state, verify=_verify_state)
 declare_op(_check, verify=_verify_check)
+
+
+def require(holds: torch.Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
+    """In torch ops: make the call raise unless `holds`, a 0-d bool, is true. It raises `error`'s built-in base."""
+    name = next(kind.__name__ for kind in error.__mro__ if kind.__module__ == "builtins")
+    torch.ops.bridge.check(holds, None, message.replace("{}", "{ }"), name)
 
 
 def new_seed() -> torch.Tensor:

@@ -77,7 +77,7 @@ def switch(index: int | torch.Tensor, branches: Sequence[Callable[..., Any]], op
     if not isinstance(operands, (tuple, list)):
         raise BridgeError("the operands of switch must be a tuple", fix="write (x,) for a single one")
     message = f"switch has no branch {{}}: its index must be from 0 to {len(branches) - 1}"
-    if isinstance(index, int):
+    if issubclass(type(index), int):  # A run-time `Number` is an instance too.
         if not 0 <= index < len(branches):
             raise bridge_error_like(IndexError)(message.format(index))
         return cond(True, branches[index], None, operands)

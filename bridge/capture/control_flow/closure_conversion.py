@@ -6,6 +6,7 @@ trace that follows recognises them by identity, so the user's closures need no r
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from bridge.adapters.torch import (
 from bridge.capture.context import context
 from bridge.capture.guards.writes import refusing_assignments
 from bridge.capture.modes.counters import exact_value
+from bridge.capture.modes.numbers import Number
 from bridge.capture.modes.recording import recording, stand_in
 from bridge.errors import BridgeError
 from bridge.graph.nodes import SYMBOLIC
@@ -70,6 +72,8 @@ class _FreeValues(TorchFunctionMode):
             if isinstance(leaf, torch.Tensor) and id(leaf) not in self.made:
                 forget_constant(leaf)
                 self.tensors |= {id(x): x for x in (leaf, exact_value(leaf))}
+            elif isinstance(leaf, Number):
+                self.note_used(leaf.tensor)
             elif isinstance(leaf, SYMBOLIC):
                 self.symbols |= leaf.node.expr.free_symbols
             elif isinstance(leaf, slice):
@@ -107,27 +111,45 @@ class _SeeingTorchRegions(TorchDispatchMode):
         return result
 
 
-def _rehearse(regions: Sequence[Region], arguments: Tensors, free: _FreeValues) -> Any:
-    for region in regions:
-        stand_ins = [unknown_like(argument) for argument in arguments]
-        result = region(*stand_ins)
-        free.note_used(result)
-    return result
+class Rehearsal:
+    """Runs a region op's regions off the record to find their free values, and then records the op."""
 
+    def __init__(self) -> None:
+        self._is_nested = context.rehearsal is not None
+        self._free: _FreeValues = context.rehearsal or _FreeValues()
+        self.note_used, self.note_made = self._free.note_used, self._free.note_made
 
-def _free_values(regions: Sequence[Region], arguments: Tensors) -> tuple[Any, ...]:
-    known = traced_symbols()
-    free = _FreeValues()
-    with context.using(rehearsal=free), off_the_record():
-        stand_ins = tuple(map(unknown_like, arguments))
-        free.note_made(stand_ins)
-        with refusing_assignments(), free, _SeeingTorchRegions(free):
-            _rehearse(regions, stand_ins, free)
-    # Dynamo, tracing a nested torch.cond, has fake tensors of its own.
-    tensors = list(filter(is_traced_or_real, {id(t): t for t in map(stand_in, free.tensors.values())}.values()))
-    for tensor in tensors:
-        forget_constant(tensor)
-    return (*tensors, *(known[symbol] for symbol in sorted(free.symbols & known.keys(), key=str)))
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Rehearse the enclosed code."""
+        with contextlib.ExitStack() as stack:
+            if not self._is_nested:
+                stack.enter_context(context.using(rehearsal=self._free))
+                for mode in (off_the_record(), self._free, _SeeingTorchRegions(self._free)):
+                    stack.enter_context(mode)
+            yield
+
+    def _captures(self) -> tuple[Any, ...]:
+        known, free = traced_symbols(), self._free
+        # Dynamo, tracing a nested torch.cond, has fake tensors of its own.
+        tensors = list(filter(is_traced_or_real, {id(t): t for t in map(stand_in, free.tensors.values())}.values()))
+        for tensor in tensors:
+            forget_constant(tensor)
+        return (*tensors, *(known[symbol] for symbol in sorted(free.symbols & known.keys(), key=str)))
+
+    def record(
+        self, op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors, like: Any
+    ) -> Tensors:
+        """Record the call, whose results are `like` those given. Inside another rehearsal, that is all it takes."""
+        if self._is_nested:
+            self.note_used((operands, carries))
+            return tuple(map(unknown_like, like))
+        carries = tuple(map(_plain, carries))
+        call = RegionCall(
+            op, operands, [_traced(region, len(carries)) for region in regions], carries, self._captures()
+        )
+        with nesting(), below_autograd():
+            return tuple(op.target(*call.args))
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -150,27 +172,29 @@ def _traced(region: Region, count: int) -> Region:
     return run
 
 
-def capture_region_op(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
-    """Record a call of `op`. Each region takes the carries alone; what else it uses becomes a capture."""
+@contextlib.contextmanager
+def nesting() -> Iterator[None]:
+    """Count the enclosed code as one region deeper."""
     if context.depth >= MAX_DEPTH:
         raise BridgeError(f"branches and loops nest more than {MAX_DEPTH} deep", fix=_NEST_LESS)
     with context.using(depth=context.depth + 1), deeper_recursion(_FRAMES_PER_REGION):
         try:
-            return _record(op, operands, regions, carries)
+            yield
         except RecursionError as error:  # Python 3.12 has a second limit, for calls through C, that cannot be raised.
             cause = f"Python's limit on recursion is reached where branches and loops nest {context.depth} deep"
             raise BridgeError(cause, fix=_NEST_LESS) from error
 
 
-def _record(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
-    if (free := context.rehearsal) is not None:  # Inside a region that is being rehearsed, a rehearsal is enough.
-        free.note_used(operands)
-        return tuple(map(unknown_like, _rehearse(regions, carries, free)))
-    carries = tuple(map(_plain, carries))
-    traced = [_traced(region, len(carries)) for region in regions]
-    call = RegionCall(op, operands, traced, carries, _free_values(regions, carries))
-    with below_autograd():
-        return tuple(op.target(*call.args))
+def capture_region_op(op: RegionOp, operands: Sequence[Any], regions: Sequence[Region], carries: Tensors) -> Tensors:
+    """Record a call of `op`. Each region takes the carries alone; what else it uses becomes a capture."""
+    rehearsal = Rehearsal()
+    with off_the_record():
+        stand_ins = list(map(unknown_like, carries))
+    rehearsal.note_made(stand_ins)
+    with nesting(), refusing_assignments(), rehearsal.running():
+        for region in regions:
+            rehearsal.note_used(result := region(*map(unknown_like, stand_ins)))
+    return rehearsal.record(op, operands, regions, tuple(carries), result)
 
 
 def rehearse(function: Callable[[], Any]) -> Any:

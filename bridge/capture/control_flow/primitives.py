@@ -12,6 +12,7 @@ from bridge.adapters.torch import is_tracing, pytree
 from bridge.capture.context import is_capturing
 from bridge.capture.control_flow.closure_conversion import Region, Tensors, capture_region_op
 from bridge.capture.modes.counters import CounterArithmetic, as_counter
+from bridge.capture.modes.numbers import Number
 from bridge.errors import BridgeError
 from bridge.graph.regions import RegionCall, RegionOp, region_ops
 from bridge.ir.dtypes import describe
@@ -61,7 +62,8 @@ def _copies(tensors: Sequence[torch.Tensor]) -> Tensors:
     return tuple(tensor.clone() for tensor in tensors)
 
 
-def _truth(value: Any, role: str) -> torch.Tensor:
+def as_truth(value: Any, role: str) -> torch.Tensor:
+    """`value` as a 0-d bool tensor. Raises `BridgeError`, naming its `role`, unless it has one element."""
     tensor = _as_tensor(value, role)
     if tensor.numel() != 1:
         raise BridgeError(
@@ -132,12 +134,13 @@ def cond(
     """
     if not isinstance(operands, (tuple, list)):
         raise BridgeError("the operands of cond must be a tuple", fix="write (x,) for a single one")
+    pred = pred.tensor if type(pred) is Number else pred
     otherwise = false_fn or (lambda *same: same[0] if len(same) == 1 else same or None)
     if isinstance(pred, (bool, int)) or not (is_capturing() or in_foreign_trace()):
-        chosen = true_fn if (pred if isinstance(pred, int) else _truth(pred, "the predicate")) else otherwise
+        chosen = true_fn if (pred if isinstance(pred, int) else as_truth(pred, "the predicate")) else otherwise
         tensors, structure = _flatten(chosen(*operands), "a result")
         return _unflatten(_copies(tensors), structure)
-    predicate = _truth(pred, "the predicate")
+    predicate = as_truth(pred, "the predicate")
     if is_capturing():
         return call_branches(region_ops[torch.ops.higher_order.cond], predicate, (true_fn, otherwise), operands)
 
@@ -179,7 +182,7 @@ def while_loop(test: Callable[[Carry], Any], body: Callable[[Carry], Carry], car
         return _unflatten([as_counter(x) if is_int else x for x, is_int in zip(values, counts, strict=True)], structure)
 
     results = _run_loop(
-        lambda *values: _truth(test(given(values)), "the loop's test"),
+        lambda *values: as_truth(test(given(values)), "the loop's test"),
         lambda *values: _like(body(given(values)), model, _CARRY_CHANGED),
         start,
     )

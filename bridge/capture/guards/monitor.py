@@ -284,9 +284,12 @@ class Monitor:
         """Whether any code that ran can read an attribute or a global of this name."""
         return any(name in names_in(code).loaded for code, _ in self._started.values())
 
-    def line_of(self, path: Path) -> SourceLine | None:
-        """The line that most likely changes what lies at `path`: the first that mentions it and writes something."""
-        codes = [code for code, _ in self._started.values() if is_user_file(code.co_filename)]
+    def line_of(self, path: Path, within: Iterable[types.CodeType] = ()) -> SourceLine | None:
+        """The line that most likely changes what lies at `path`: the first that mentions it and writes something.
+
+        The search starts `within` the given code.
+        """
+        codes = [*within, *(code for code, _ in self._started.values() if is_user_file(code.co_filename))]
         found = [
             (line not in names_in(code).writing_lines, depth, SourceLine(code.co_filename, line))
             for depth, step in enumerate(step for step in reversed(path) if isinstance(step, str))

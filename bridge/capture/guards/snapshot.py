@@ -293,7 +293,7 @@ class Snapshot:
                 yield from self._items(FieldHolder(value, key=("values",), get=_values), (*path, ("values",)), value)
             yield from namespace(vars(value), path, None) if vars(value) else ()
             return
-        if _is_machinery(kind):
+        if _is_machinery(kind) or kind is types.CodeType:
             wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
             yield from [((*path, ("__wrapped__",)), wrapped)] if wrapped is not None else []
             return

@@ -20,11 +20,13 @@ from bridge.capture.guards.holders import ARGUMENTS, Holder, Marker, Path, is_sa
 from bridge.capture.guards.monitor import Monitor
 from bridge.capture.guards.snapshot import Identity, Reads, Snapshot, is_opaque
 from bridge.capture.guards.writes import Write
+from bridge.capture.modes.numbers import Number
 from bridge.errors import BridgeError, SourceLine
 from bridge.graph.nodes import SYMBOLIC
 from bridge.ir.dtypes import describe
 
-_TRACED = (FakeTensor, *SYMBOLIC)
+_NUMBERS = (Number, *SYMBOLIC)
+_TRACED = (FakeTensor, *_NUMBERS)
 _PICKLED_AS_IS = (type(None), bool, int, float, complex, str, bytes)
 How = Literal["set", "add", "extend"]
 
@@ -43,7 +45,7 @@ class _Recipe(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         kind: Any = type(value)
-        if kind in _PICKLED_AS_IS or not (id(value) in self._snapshot.paths or is_opaque(kind) or kind in SYMBOLIC):
+        if kind in _PICKLED_AS_IS or not (id(value) in self._snapshot.paths or is_opaque(kind) or kind in _NUMBERS):
             return None
         cells = value.__closure__ or () if kind is types.FunctionType else ()
         if any(isinstance(cell.cell_contents, _TRACED) for cell in cells):
@@ -165,7 +167,7 @@ class Replay:
             # A holder that the new snapshot lacks existed only during the export.
             if holder := write.holder if write.is_to_argument else snapshot.holders.get(write.holder.identity()):
                 path, references = write.path(holder), tuple(map(reference, recipe.references))
-                is_steady = how == "set" and not any(isinstance(x, SYMBOLIC) for x in recipe.references)
+                is_steady = how == "set" and not any(isinstance(x, _NUMBERS) for x in recipe.references)
                 about = write.name, self._monitor.line_of(path), is_steady
                 stores.append(Store(holder.path, path, how, recipe.data, references, *about))
         return stores

@@ -19,6 +19,7 @@ from bridge.capture.guards.holders import (
     ARGUMENTS,
     Contents,
     DictHolder,
+    FieldHolder,
     Holder,
     Marker,
     Path,
@@ -72,7 +73,8 @@ def _writes_to(holder: Holder, old: Contents, new: Contents) -> Iterator[Write]:
     are_keys_identical = not isinstance(holder, DictHolder) or all(map(operator.is_, old, new))
     if len(old) == len(new) and are_keys_identical and all(map(operator.is_, old.values(), new.values())):
         return
-    by_key = holder.names is not None or isinstance(holder.owner, type) or holder.has_keys_of(old, new)
+    is_namespace = holder.names is not None or isinstance(holder.owner, type) or isinstance(holder, FieldHolder)
+    by_key = is_namespace or holder.has_keys_of(old, new)
     if not by_key and not (isinstance(holder, DictHolder) and len(new) > len(old) and all(map(is_same, old, new))):
         yield Write(holder, Marker.ALL, old, new)
         return

@@ -24,9 +24,9 @@ _CONVERSIONS = {"to", "type", "type_as", "as_tensor", "double", "cdouble", "long
 _NUMBERS = (bool, int, float, complex)
 
 
-def as_counter(tensor: torch.Tensor) -> torch.Tensor:
-    """Mark a 0-d integer tensor as standing for a Python int."""
-    setattr(tensor, _EXACT, None)
+def as_counter(tensor: torch.Tensor, exact: torch.Tensor | None = None) -> torch.Tensor:
+    """Mark a 0-d tensor as standing for a Python number, whose value is `exact` if the tensor rounds it."""
+    setattr(tensor, _EXACT, exact)
     return tensor
 
 

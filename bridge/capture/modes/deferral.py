@@ -52,7 +52,7 @@ def _scalar_type(dtype: torch.dtype) -> TensorType:
 
 def _number(value: Any) -> Any:
     """A Python number that a float64 holds exactly."""
-    if isinstance(value, float) and math.isfinite(value):
+    if issubclass(type(value), float) and math.isfinite(value):
         return float(value)
     if type(value) is int and abs(value) < _MAX_EXACT:
         return value

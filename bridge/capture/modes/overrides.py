@@ -20,13 +20,14 @@ from bridge.adapters.torch_autograd import set_grad_enabled
 from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS
 from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.errors import BridgeError
+from bridge.ops.effects import require
 
 _OWNERS = WeakTensorKeyDictionary()
 """The tensor that each `.data` was taken from."""
 
 
 def _check(holds: Tensor, message: str, error: type[Exception] = RuntimeError) -> None:
-    torch.ops.bridge.check(holds.all().bool(), None, message.replace("{}", "{ }"), error.__name__)
+    require(holds.all().bool(), message, error)
 
 
 def _assert(condition: Any, message: Any) -> None:

@@ -21,13 +21,15 @@ from bridge.adapters.torch import (
     storage_key,
 )
 from bridge.adapters.torch_autograd import running_function
+from bridge.adapters.torch_errors import Failure, classify
 from bridge.adapters.torch_state import current_tracer, is_unchanged, read_only_values
 from bridge.adapters.torch_tracer import first_function_mode, plain_tracer
-from bridge.capture.context import Asks, context
+from bridge.capture.context import Asks, Interrupt, context
 from bridge.capture.modes.counters import CounterArithmetic
 from bridge.capture.modes.deferral import Deferral
 from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.capture.modes.node_cache import NodeCache
+from bridge.capture.modes.number_arguments import call_with_numbers
 from bridge.capture.modes.overrides import Overrides
 from bridge.errors import BridgeError, user_line
 from bridge.graph.nodes import stack_trace
@@ -175,6 +177,9 @@ class _StandingIn(TorchFunctionMode):
         return args[0] if args and result is swapped[0] else result
 
 
+_CONVERSIONS = {getattr(torch.Tensor, f"__{name}__") for name in ("bool", "int", "index", "float")}
+
+
 class _Locating(TorchFunctionMode):
     """Gives each node the user's line. torch.export itself records only frames named `forward`, and slowly.
 
@@ -205,15 +210,19 @@ class _Locating(TorchFunctionMode):
         if func is torch.Tensor.register_hook:
             cause = "a compiled backward program cannot run a tensor's hook"
             raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
-        meta, where = torch.fx.traceback.get_current_meta(), user_line()
+        meta, where = torch.fx.traceback.get_current_meta(), context.line or user_line()
         outer = meta.get("stack_trace", "")
         if where:
             function = running_function()  # The graph shows nothing else of an autograd function.
             meta["stack_trace"] = stack_trace(where, f"{function[0]}.apply" if function else "forward")
         try:
+            if context.notes.has_numbers:
+                return call_with_numbers(func, args, kwargs or {})
             return func(*args, **(kwargs or {}))
-        except Exception:
+        except Exception as error:
             require_fake_kernel(func)
+            if func in _CONVERSIONS and classify(error) == (Failure.VALUE_NEEDED, ()):
+                raise Interrupt(error) from None
             raise
         finally:
             meta["stack_trace"] = outer
