@@ -5,7 +5,14 @@ from torch_mlir import ir
 from bridge import regions  # noqa: F401  Importing it fills the table of region ops.
 from bridge.adapters.torch import is_in_forward_mode, is_tracing, is_transforming, pytree
 from bridge.autodiff.activity import Activity, analyze_activity, region_activities
-from bridge.autodiff.rules import OpaqueGradient, OpaqueOperand, register_gradient, register_opaque_gradient
+from bridge.autodiff.batching import register_batching
+from bridge.autodiff.rules import (
+    OpaqueGradient,
+    OpaqueOperand,
+    is_creating_graph,
+    register_gradient,
+    register_opaque_gradient,
+)
 from bridge.autodiff.scopes import Scope
 from bridge.autodiff.tape import Reversal, reverse_branches
 from bridge.capture.context import is_capturing
@@ -99,6 +106,7 @@ __all__ += [
     "hide_frames",
     "is_branch",
     "is_capturing",
+    "is_creating_graph",
     "is_in_forward_mode",
     "is_tracing",
     "is_transforming",
@@ -111,6 +119,7 @@ __all__ += [
     "pytree",
     "region_activities",
     "region_call",
+    "register_batching",
     "register_drawer",
     "register_gradient",
     "register_opaque_gradient",

@@ -144,7 +144,7 @@ def keeping_custom_ops(region_ops: Iterable[Any]) -> Iterator[None]:
 
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors, real or fake, that are views of the same memory."""
-    return tensor.untyped_storage()._cdata
+    return torch.func.debug_unwrap(tensor).untyped_storage()._cdata
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

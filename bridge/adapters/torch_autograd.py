@@ -16,6 +16,10 @@ from bridge.adapters.torch import autograd_forwards
 set_grad_enabled = torch._C._set_grad_enabled
 """What `torch.no_grad` and its kin call, and torch.export records."""
 _APPLY = getattr(getattr(torch.autograd.Function.apply, "__func__", None), "__code__", None)  # None from 2.14 on.
+APPLY_OWNER = torch.autograd.function._SingleLevelFunction
+"""The class whose inherited `apply` every `Function` goes through."""
+CHECKPOINT_SCOPE = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+"""A generator that runs up to its `yield` before a checkpoint's function, and to its end afterwards."""
 
 
 def is_in_function() -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import _get_dispatch_mode_pre_dispatch
+from torch._ops import OpOverload, _get_dispatch_mode_pre_dispatch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -95,7 +96,14 @@ def track(tracer: Any, tensor: torch.Tensor, node: fx.Node) -> fx.Proxy:
 
 
 class _AskingTracker(WeakIdKeyDictionary):
-    before_lookup: Callable[[Any], None]
+    before_lookup: Callable[[Any], None] = staticmethod(lambda key: None)
+    keeps_first = False
+
+    def __setitem__(self, key: Any, slot: Any) -> None:
+        node = slot.proxy.node if self.keeps_first and super().__contains__(key) else None
+        op = node and (node.args[0] if node.target is operator.getitem else node).target
+        if not isinstance(op, OpOverload) or op._schema.is_mutable:
+            super().__setitem__(key, slot)
 
     def get(self, key: Any, default: Any = None) -> Any:
         self.before_lookup(key)
@@ -114,6 +122,12 @@ def call_before_lookups(tracer: Any, hook: Callable[[Any], None]) -> None:
     """Have `hook(tensor)` run whenever anything asks the tracer for a tensor's node. It may `track` the tensor."""
     tracer.tensor_tracker.__class__ = _AskingTracker
     tracer.tensor_tracker.before_lookup = hook
+
+
+def keep_first_nodes(tracer: Any) -> None:
+    """Have a tensor keep its node when an op such as `contiguous` returns it as it is. A derivative in it needs one."""
+    tracer.tensor_tracker.__class__ = _AskingTracker
+    tracer.tensor_tracker.keeps_first = True
 
 
 @functools.lru_cache(4096)

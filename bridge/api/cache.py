@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import cachetools
 import torch
 
+from bridge.api.arrays import has_arrays
 from bridge.api.program import MAX_PROGRAMS, Program
 from bridge.capture.context import Asks
 from bridge.capture.convention import Template
 from bridge.capture.guards.checks import Guards, current_modes
-from bridge.capture.guards.holders import Path
+from bridge.capture.guards.holders import FLOATS, Path, float_tensor
 from bridge.capture.guards.snapshot import Reads, Snapshot
 from bridge.capture.guards.stores import Store
 from bridge.capture.shared_memory import Sharing
@@ -28,13 +29,24 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
     tensors: list[torch.Tensor]
     structure: Hashable
+    spec: Hashable = None
+    leaves: Sequence[Any] = ()
+    floats: Sequence[int] = ()
+    """The positions of the leaves that are varying floats."""
 
     @staticmethod
-    def of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    def of(args: tuple[Any, ...], kwargs: Mapping[str, Any], varying: Mapping[Hashable, Sequence[int]]) -> Call:
+        """`varying` has, for each structure of arguments, the positions at which a float's value does not count."""
         if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
             return Call(args, kwargs, list(args), None)
         tensors, template = Template.split((args, kwargs))
-        return Call(args, kwargs, tensors, (template.key(), *(x for x in template.leaves if isinstance(x, type))))
+        spec, leaves = template.spec, template.leaves
+        if has_arrays(leaves):
+            return Call(args, kwargs, tensors, None, spec, leaves)
+        if floats := [k for k in varying.get(spec, ()) if type(leaves[k]) in FLOATS] if varying else []:
+            template = Template(spec, [... if k in floats else leaf for k, leaf in enumerate(leaves)])
+        structure = template.key(), *(x for x in leaves if isinstance(x, type))
+        return Call(args, kwargs, tensors, structure, spec, leaves, floats)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +83,7 @@ class Entry:
     """A compiled program, with what a call must fetch for it and do after it."""
 
     program: Program
-    weights: Sequence[Path | torch.Tensor]
+    weights: Sequence[Path | int | torch.Tensor]
     stores: Sequence[Store]
     has_further_results: bool
     """Whether the program returns a pair: the call's result, and the values for stores and for shared memory."""
@@ -102,9 +114,12 @@ class Found(NamedTuple):
     named: Mapping[Path, torch.Tensor]
     key: Key
 
-    def weights(self) -> list[torch.Tensor]:
-        """The tensors that the program takes after the call's own."""
-        return [self.named[place] if isinstance(place, tuple) else place for place in self.entry.weights]
+    def operands(self, call: Call) -> list[torch.Tensor]:
+        """The tensors that the program takes: the call's own, and then its weights."""
+        return call.tensors + [
+            self.named[x] if isinstance(x, tuple) else float_tensor(call.leaves[x]) if isinstance(x, int) else x
+            for x in self.entry.weights
+        ]
 
 
 def _types(tensors: Iterable[torch.Tensor], asks_autograd: Asks) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from bridge.adapters.torch import count_dispatch_modes, is_plain, is_tracing, likeness, share_module_state
 from bridge.adapters.torch_state import has_freed_history, has_own_hooks
+from bridge.api.arrays import call_on_tensors, has_arrays
 from bridge.api.cache import Call, Entry, Found
 from bridge.api.exported import Exported
 from bridge.api.gradients import Constant
@@ -105,14 +106,17 @@ class CompiledFunction:
                     return run(tensors)
                 except SharedMemoryError:
                     pass
-        if is_capturing() or is_tracing():
-            return self.__wrapped__(*args, **kwargs)  # It becomes part of the program around it.
-        return self._look_up_and_run(Call.of(args, kwargs))
+        if is_capturing() or is_tracing():  # It becomes part of the program around it.
+            return call_on_tensors(self.__wrapped__, args, kwargs)
+        if has_arrays(args):
+            return call_on_tensors(self, args, kwargs)
+        call = Call.of(args, kwargs, self._specializer.floats.positions)
+        return call_on_tensors(self, args, kwargs) if has_arrays(call.leaves) else self._look_up_and_run(call)
 
     def _look_up_and_run(self, call: Call) -> Any:
         self._repeat = None
         found = self._find(call)
-        given, is_repeated = call.tensors + found.weights(), self._latest is found.entry.program
+        given, is_repeated = found.operands(call), self._latest is found.entry.program
         try:
             result = self._run(call, found, given)
         except SharedMemoryError:
@@ -122,7 +126,7 @@ class CompiledFunction:
             return result
         found = self._find(call, sharing)
         with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):  # The inputs will change.
-            return self._run(call, found, call.tensors + found.weights(), sharing)
+            return self._run(call, found, found.operands(call), sharing)
 
     def _find(self, call: Call, sharing: Sharing | None = None) -> Found:
         return self._specializer.find(call, sharing)
@@ -130,6 +134,7 @@ class CompiledFunction:
     def _run(self, call: Call, found: Found, given: list[torch.Tensor], sharing: Sharing | None = None) -> Any:
         entry = found.entry
         self._latest = entry.program
+        entry.program.exported.note_floats(given)
         if entry.stores and torch.is_grad_enabled():
             self._cut_freed_history(entry, given)
         result, further = entry.program.run(given), []

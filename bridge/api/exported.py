@@ -14,15 +14,20 @@ import torch
 from torch_mlir import ir
 
 from bridge.api import weights as weight_files
+from bridge.api.arrays import with_tensors
 from bridge.api.gradients import Derivative
 from bridge.api.options import Options
 from bridge.api.printing import MODULE_STAGES, Printer
 from bridge.api.program import DynamicProgram, InferenceProgram, Program, TrainingProgram
+from bridge.api.transformed import Transformed
+from bridge.autodiff.expansion import DropCustomGradients, expand_marks
 from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention
 from bridge.capture.dynamic_shapes.specialize import specialize
+from bridge.capture.floats import with_constant_floats
 from bridge.errors import BridgeError, CallbackWarning, warn
 from bridge.graph.passes.decompose import decompose
+from bridge.graph.passes.manager import observed
 from bridge.ir.context import mlir_context
 from bridge.lowering import signature
 from bridge.lowering.callbacks import called_back
@@ -35,12 +40,25 @@ from bridge.support.files import write_atomically
 from bridge.targets import Target, resolve_target
 
 WEIGHT_PLACES = ("file", "inline", "arguments")
+_OWN_STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels")
+"""They show a varying float as the input that it is. The others are for other tools, and have it as a constant."""
 
 
 def _warning_of_callbacks(program: Program) -> Program:
     if program.callbacks:
         warn(f"{', '.join(program.callbacks)}: not compiled, so run by a call back to PyTorch", CallbackWarning)
     return program
+
+
+def _plain(captured: Captured, options: Options) -> Captured:
+    """The program as it runs. One with dynamic sizes is expanded for each set of them."""
+    graph = captured.graph
+    if not captured.sizes:
+        graph = expand_marks(graph, options.gradient, is_differentiated=False)
+    if (graph := DropCustomGradients().apply(graph)) is captured.graph:
+        return captured
+    expand = captured.expand and functools.cache(lambda: _plain(captured.expanded(), options))
+    return dataclasses.replace(captured, graph=observed("expand-derivatives", graph), expand=expand)
 
 
 class Exported:
@@ -57,6 +75,9 @@ class Exported:
         """Which sizes it takes, if some are dynamic."""
         if captured and options.gradient != DEFAULT_GRADIENT:  # Another method looks at each op.
             captured = captured.expanded()
+        self._marked = captured
+        """The graph as it is differentiated. Its own derivatives are not built yet, and custom gradients are kept."""
+        captured = captured and _plain(captured, options)
         self._captured, self._options = captured, options
         self._target: Target | None = None
         self._stages = Stages(captured, options.pipeline(), options.keep_whole, hybrid)
@@ -83,14 +104,30 @@ class Exported:
         the weights into constants. Raises `BridgeError` if there is no such stage, or it cannot hold this program.
         """
         with mlir_context():
+            if stage not in _OWN_STAGES and (fixed := self._with_constant_floats()):
+                return fixed.mlir(stage, locations=locations, elide=elide, inline_weights=inline_weights)
             return Printer(self._stages, self.weights if inline_weights else None, locations, elide).text(stage)
+
+    def note_floats(self, operands: Sequence[torch.Tensor]) -> None:
+        """Take over the values of the varying floats from the tensors that a call passes to `main`."""
+        if self._captured and (floats := self._captured.floats):
+            values = dict(zip(floats, operands[-len(floats) :], strict=True))
+            arguments = {argument: values[name].item() for name, argument in floats.items() if argument}
+            self.weights = {**self.weights, **values}
+            self.convention = dataclasses.replace(self.convention, constants={**self.convention.constants, **arguments})
+
+    def _with_constant_floats(self) -> Exported | None:
+        if not (self._marked and self._marked.floats):
+            return None
+        captured = dataclasses.replace(self._marked, convention=self.convention)
+        return Exported.of(with_constant_floats(captured, self.weights), self._options)
 
     def bind(self, *args: Any, **kwargs: Any) -> Exported:
         """The same program with these arguments and its weights as constants. It takes nothing.
 
         Raises `BridgeError` if the arguments do not fit, or the program has dynamic sizes.
         """
-        return self.bind_tensors(self.convention.flatten(args, kwargs))
+        return self.bind_tensors(self.convention.flatten(*with_tensors(args, kwargs)))
 
     def bind_tensors(self, inputs: Sequence[torch.Tensor]) -> Exported:
         """`bind`, with a tensor for each argument of `main` that is not a weight."""
@@ -110,7 +147,8 @@ class Exported:
         Raises `BridgeError`, and leaves an existing file as it was, if the program or the file cannot be written.
         """
         with mlir_context():
-            write_program(os.fsdecode(path), Saved(self._stages.module("optimized"), self.convention, self.weights))
+            own = self._with_constant_floats() or self
+            write_program(os.fsdecode(path), Saved(own._stages.module("optimized"), own.convention, own.weights))
 
     def write_mlir(
         self,
@@ -128,6 +166,9 @@ class Exported:
         """
         if weights not in WEIGHT_PLACES:
             raise BridgeError(f"weights cannot go to {weights!r}", fix=f"use one of {', '.join(WEIGHT_PLACES)}")
+        with mlir_context():
+            if fixed := self._with_constant_floats():
+                return fixed.write_mlir(path, stage, weights=weights, locations=locations, elide=elide)
         if weights != "file" or not self.weights or stage not in MODULE_STAGES:
             text = self.mlir(stage, locations=locations, elide=elide, inline_weights=weights == "inline")
             return write_atomically(path, text)
@@ -174,16 +215,29 @@ class Exported:
 
         Raises `BridgeError` if the program was read from IR or has dynamic sizes.
         """
-        if self._captured is None or self.sizes:
+        if self._marked is None or self.sizes:
             raise BridgeError("this program has no gradient to export", fix="export it from Python, with fixed sizes")
         if wanted is None:
             wanted = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters]
         derived = dataclasses.replace(self._options, keep_whole=())
         with mlir_context(), derived.dumping_graphs():
             derive = functools.partial(Exported.of, options=derived, target=self._target)
-            derivative = Derivative(self._captured.expanded(), wanted, self._options.gradient, derive)
+            derivative = Derivative(self._marked.expanded(), wanted, self._options.gradient, derive)
         derivative.forward._stages.saves_from = len(derivative.split.is_active)
         return derivative
+
+    def transformed(self, target: Any, plain: Any) -> Transformed:
+        """Its programs under `torch.func`, for `target`. `plain` is the executable of the program itself."""
+
+        def captured(is_packed: bool) -> Captured:
+            if (marked := (self.packed_for(target) if is_packed else self)._marked) is None:
+                raise BridgeError("a program read from IR has no gradient and no batch", fix="compile it from Python")
+            return marked.expanded()
+
+        options = dataclasses.replace(self._options, keep_whole=())
+        return Transformed(
+            captured, lambda graph: Exported.of(graph, options, target).compile(target, quiet=True), plain
+        )
 
     def as_seen_by(self, target: Any) -> Exported:
         """The program as `target` gets it: for a user's backend, after its decomposition and transforms."""
@@ -200,6 +254,7 @@ class Exported:
                 return self
         twin = copy.copy(self)
         twin._stages, twin._captured = self._stages.packed, self._stages.packed.captured
+        twin._marked = self._marked and dataclasses.replace(self._marked, expand=None)
         return twin
 
     def decomposed(self) -> torch.fx.Graph:
@@ -248,9 +303,9 @@ class Exported:
         assert self.sizes is not None
         sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         with mlir_context(), self._options.dumping_graphs():
-            if self._captured is not None:
-                graph = specialize(self._captured.graph, self.sizes, sizes)
-                static = dataclasses.replace(self._captured, graph=graph, sizes=None)
+            if self._marked is not None:
+                graph = specialize(self._marked.graph, self.sizes, sizes)
+                static = dataclasses.replace(self._marked, graph=graph, sizes=None)
                 return Exported.of(static, self._options, target).compile(target)
             self._stages.require_values()
             executable = resolve_target(target).compile_for(self._stages, shapes)

@@ -10,18 +10,20 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 
 from bridge.adapters.torch import is_transforming
+from bridge.adapters.torch_functorch import is_legacy_batch, keeps_graph, outside_transforms, version_of
+from bridge.api.transformed import NO_SEED, WRONG_DRAWS, Transformed
+from bridge.autodiff.expansion import expand_marks
 from bridge.autodiff.programs import Backward, JointGraph
 from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template
-from bridge.errors import BridgeError, GradientWarning, warn
+from bridge.errors import BridgeError, GradientWarning, bridge_error_like, warn
 from bridge.graph.nodes import example, outputs
 from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.ir.context import mlir_context
-from bridge.ops.dialects import gradient_rewrites
+from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
+from bridge.ops.effects import new_seed
 from bridge.runtime.executable import refuse_aliases, write_back
 from bridge.support.timing import stage
-
-_WRONG_DRAWS = "a called-back kernel inside a branch or a loop draws random numbers, so its gradient would be wrong"
 
 
 class Compilable(Protocol):
@@ -35,20 +37,15 @@ class Compilable(Protocol):
     @property
     def is_differentiable(self) -> bool: ...
     def mlir(self, stage: str = ...) -> str: ...
+    def note_floats(self, operands: Sequence[torch.Tensor]) -> None: ...
     def differentiate(self, wanted: Sequence[bool]) -> Derivative: ...
     def packed_for(self, target: Any) -> Compilable: ...
+    def transformed(self, target: Any, plain: Any) -> Transformed: ...
     def compile(self, target: Any, *, quiet: bool = ...) -> Any: ...
     def compile_for(self, shapes: Sequence[Sequence[int]], target: Any) -> Any: ...
 
 
 ExportedT = TypeVar("ExportedT", bound=Compilable)
-
-
-def refuse_transforms() -> None:
-    """Raise `BridgeError` under `torch.func` or forward-mode differentiation, whose tensors hide part of their data."""
-    if is_transforming():
-        cause = "a compiled program does not work under torch.func or forward-mode differentiation"
-        raise BridgeError(cause, fix="use .backward() or torch.autograd.grad, or compile the whole torch.vmap")
 
 
 def _with_last(function: Callable[..., Any], last: Any) -> Callable[[Any], Any]:
@@ -70,19 +67,22 @@ class Derivative(Generic[ExportedT]):
         self, captured: Captured, wanted: Sequence[bool], method: str, derive: Callable[[Captured], ExportedT]
     ) -> None:
         self._captured, self._derive = captured, derive
-        graph, self.failure = captured.graph, None
+        self.failure = None
         try:
+            graph = expand_marks(captured.graph, method, is_differentiated=True)
             for rewrite in gradient_rewrites(method):
                 graph = run_graph_passes(graph, [GraphPass(method, _with_last(rewrite, wanted))])
         except BridgeError as error:
-            graph, self.failure = captured.graph, error
+            graph, self.failure = expand_marks(captured.graph, DEFAULT_GRADIENT, is_differentiated=True), error
         with stage("differentiate"):
             self.split = JointGraph(graph, wanted, captured.written)
         convention = dataclasses.replace(
             captured.convention, results=_tuple_of(len(outputs(self.split.forward))), views=None
         )
         self.forward = derive(
-            dataclasses.replace(captured, graph=self.split.forward, convention=convention, written=[], source=None)
+            dataclasses.replace(
+                captured, graph=self.split.forward, convention=convention, written=[], source=None, floats={}
+            )
         )
 
     def export(self, backward: Backward) -> ExportedT:
@@ -110,8 +110,9 @@ class Derivative(Generic[ExportedT]):
 class _CompiledDerivative:
     """A `Derivative` for one target."""
 
-    def __init__(self, derivative: Derivative, target: Any) -> None:
+    def __init__(self, derivative: Derivative, target: Any, transformed: Transformed, written: Sequence[int]) -> None:
         self.derivative, self.split, self.target = derivative, derivative.split, target
+        self.transformed, self.written = transformed, written
         self.forward = derivative.forward.compile(target, quiet=True).executable
         self.fakes = example(outputs(self.split.forward))[: len(self.split.is_active)]
         self._backwards: dict[tuple[bool, ...], tuple[Backward, Any] | None] = {}
@@ -133,9 +134,12 @@ class _CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, compiled: _CompiledDerivative, *tensors: torch.Tensor) -> Any:
-        split, results = compiled.split, compiled.forward(tensors)
+        context.compiled, context.seed = compiled, new_seed() if compiled.forward.draws else None
+        split, results = compiled.split, compiled.forward(tensors, context.seed)
         count = len(split.is_active)
-        context.compiled = compiled
+        # Only a second derivative needs them all, so a later change of one is no error yet.
+        context.inputs = [x.detach().clone() if k in compiled.written else x for k, x in enumerate(tensors)]
+        context.versions = list(map(version_of, context.inputs))
         context.set_materialize_grads(False)
         context.save_for_backward(*(tensors[position] for position in split.saved_inputs), *results[count:])
         constants = (y for y, flag in zip(results, split.is_active, strict=False) if not flag and torch.is_tensor(y))
@@ -147,10 +151,15 @@ class _CompiledCall(torch.autograd.Function):
         gradients: list[Any] = [None] * len(context.needs_input_grad)
         if all(cotangent is None for cotangent in cotangents):  # Reached only through state that a later call read.
             return tuple(gradients)
-        if torch.is_grad_enabled():
-            cause = "a compiled program has no second derivatives"
-            raise BridgeError(cause, fix="leave out create_graph=True, or differentiate the uncompiled function")
         compiled: _CompiledDerivative = context.compiled
+        tensors, context.inputs = context.inputs, context.inputs if keeps_graph() else None
+        is_batched = any(y is not None and is_legacy_batch(y) for y in cotangents)
+        if tensors and (torch.is_grad_enabled() or is_transforming() or is_batched):
+            wanted = context.needs_input_grad[1:]
+            if list(map(version_of, tensors)) != context.versions or any(wanted[k] for k in compiled.written):
+                cause = "an input of the program has been changed in place, and a gradient of this kind needs them all"
+                raise bridge_error_like(RuntimeError)(cause, fix="change a .clone() of it")
+            return None, *compiled.transformed.vjp(tensors, context.seed, wanted, cotangents)
         given = tuple(flag and y is not None for y, flag in zip(cotangents, compiled.split.is_active, strict=True))
         found = compiled.backward(given)
         if found is None:  # Those results alone would need other tensors saved.
@@ -163,14 +172,11 @@ class _CompiledCall(torch.autograd.Function):
             inputs += [torch.zeros(fake.shape, dtype=fake.dtype) if cotangent is None else cotangent] if flag else []
         # A region is run again here, with the seed that it had; but a PyTorch kernel draws from torch's generator.
         before = torch.get_rng_state() if program.callbacks else None
-        for position, gradient in zip(backward.gives, program.executable(inputs, _NO_SEED), strict=True):
+        for position, gradient in zip(backward.gives, program.executable(inputs, NO_SEED), strict=True):
             gradients[1 + position] = gradient
         if before is not None and not torch.equal(before, torch.get_rng_state()):
-            raise BridgeError(_WRONG_DRAWS, fix="give the op a lowering, or pass its random numbers in")
+            raise BridgeError(WRONG_DRAWS, fix="give the op a lowering, or pass its random numbers in")
         return tuple(gradients)
-
-
-_NO_SEED = torch.zeros((), dtype=torch.int64)  # A backward program takes its random state from what was saved.
 
 
 class _NoGradient(torch.autograd.Function):
@@ -204,10 +210,9 @@ class Constant(torch.autograd.Function):
 class Gradients:
     """Runs a program on inputs of which some require a gradient."""
 
-    def __init__(
-        self, exported: Compilable, target: Any, plain: Callable[..., list[Any]], written: Sequence[int]
-    ) -> None:
+    def __init__(self, exported: Compilable, target: Any, plain: Any, written: Sequence[int]) -> None:
         self._exported, self._target, self._plain, self._written = exported, target, plain, written
+        self._transformed = exported.transformed(target, plain)
         self._compiled: dict[tuple[bool, ...], _CompiledDerivative] = {}
         self._shown: dict[tuple[bool, ...], Derivative] = {}
         self._latest: tuple[bool, ...] | None = None
@@ -224,9 +229,23 @@ class Gradients:
         if wanted not in self._compiled:
             with mlir_context():
                 packed = self._exported.packed_for(self._target)
-                self._compiled[wanted] = _CompiledDerivative(packed.differentiate(wanted), self._target)
+                self._compiled[wanted] = _CompiledDerivative(
+                    packed.differentiate(wanted), self._target, self._transformed, self._written
+                )
                 self._shown |= {wanted: self._compiled[wanted].derivative} if packed is self._exported else {}
         return self._compiled[wanted]
+
+    def under_transforms(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """Run it on tensors that may carry tangents, or belong to a transform of `torch.func`."""
+        with mlir_context(), outside_transforms():
+            has_seed = self._plain.draws
+        # `vmap` draws one seed, or one for each member, or refuses, as its `randomness` says.
+        seed = torch.randint(2**63 - 1, (), device="cpu") if has_seed else None
+        given = [x.clone() if k in self._written else x for k, x in enumerate(tensors)]
+        results = list(self._transformed(given, seed))
+        if self._written:
+            write_back([tensors[position] for position in self._written], results)
+        return results
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if not self._exported.is_differentiable:

@@ -9,8 +9,10 @@ from typing import Any, Generic
 import cachetools
 import torch
 
-from bridge.adapters.torch import is_transforming
-from bridge.api.gradients import Compilable, ExportedT, Gradients, refuse_transforms
+from bridge.adapters.torch import is_in_forward_mode, is_transforming
+from bridge.adapters.torch_functorch import outside_transforms
+from bridge.api.arrays import call_on_tensors, has_arrays
+from bridge.api.gradients import Compilable, ExportedT, Gradients
 from bridge.backends.placement import Placed, for_capture, together
 from bridge.capture.failures import InferenceOnlyError
 from bridge.errors import BridgeError
@@ -39,7 +41,10 @@ class Program(Generic[ExportedT]):
         self._gradients = Gradients(exported, target, self.executable, executable.written)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run([*self.exported.convention.flatten(args, kwargs), *self.exported.weights.values()])
+        tensors = self.exported.convention.flatten(args, kwargs)
+        if has_arrays(tensors):
+            return call_on_tensors(self, args, kwargs)
+        return self.run([*tensors, *self.exported.weights.values()])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program[ExportedT]:
         twin = copy.copy(self)
@@ -48,7 +53,8 @@ class Program(Generic[ExportedT]):
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Call with a tensor for each argument of `main`, weights included."""
-        refuse_transforms()
+        if is_transforming():
+            return self.exported.convention.returned(tensors, self._gradients.under_transforms(tensors))
         is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
         results = (
             self._gradients(together(tensors, self.executable.written)) if is_training else self.executable(tensors)
@@ -93,7 +99,7 @@ class InferenceProgram(Program):
     """A program that refuses gradients: it was captured with them off, so its graph does not say which have one."""
 
     def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if is_in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             raise InferenceOnlyError
         return super().run(tensors)
 
@@ -128,7 +134,7 @@ class DynamicProgram(Program):
     def _compile(self, tensors: Sequence[torch.Tensor], shapes: tuple[Any, ...]) -> Program:
         for parameter, tensor in zip(self._parameters, tensors, strict=True):
             parameter.check(for_capture(tensor))
-        with mlir_context():
+        with mlir_context(), outside_transforms():
             program = self._by_shapes[shapes] = self.exported.compile_for(shapes, self._target)
         return program
 

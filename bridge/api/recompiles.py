@@ -62,8 +62,9 @@ def _type_text(facts: tuple[Any, ...]) -> str:
 def describe_call(program: Any, call: Call, key: Key, guards: Guards) -> dict[str, str]:
     """The modes, the arguments and the state's tensors in a call's key, in a few words under each one's name."""
     texts, tensors = dict(zip(MODES, map(str, key.modes), strict=False)), iter(key.inputs)
-    for name, leaf in named_leaves(signature_of(program), call.args, call.kwargs).items():
-        texts[name] = _type_text(next(tensors)) if isinstance(leaf, torch.Tensor) else reprlib.repr(leaf)
+    for position, (name, leaf) in enumerate(named_leaves(signature_of(program), call.args, call.kwargs).items()):
+        is_tensor, is_varying = isinstance(leaf, torch.Tensor), position in call.floats
+        texts[name] = _type_text(next(tensors)) if is_tensor else "a float" if is_varying else reprlib.repr(leaf)
     return texts | {name_of(path): _type_text(facts) for path, facts in zip(guards.tensors, key.named, strict=True)}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bridge.api import weights as weight_files
+from bridge.api.arrays import with_tensors
 from bridge.api.exported import Exported
 from bridge.api.options import Options
 from bridge.backends.placement import capturing_on_host
@@ -80,7 +81,7 @@ def export(
             return export(f.module(), args, kwargs, **options)
         require_callable(f)
         with capturing_on_host((args, kwargs)):
-            captured = capture(f, args, kwargs or {}, dynamic_shapes=chosen.dynamic_shapes)
+            captured = capture(f, *with_tensors(args, kwargs or {}), dynamic_shapes=chosen.dynamic_shapes)
         return export_checked(captured, chosen)
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bridge.adapters.torch_functorch import outside_transforms
 from bridge.api.cache import Cache, Call, Entry, Found, Key, State, odd_strides, with_strides
-from bridge.api.gradients import refuse_transforms
+from bridge.api.floats import VaryingFloats
 from bridge.api.options import Options
 from bridge.api.program import DynamicProgram, Program
 from bridge.api.recompiles import CompileLog, changes, describe_call
@@ -20,7 +21,7 @@ from bridge.capture.convention import signature_of
 from bridge.capture.dynamic_shapes.size_rules import AssumptionError
 from bridge.capture.dynamic_shapes.specs import DynamicSizes
 from bridge.capture.exporting import trace
-from bridge.capture.guards.assumptions import Assumptions, Trace, changed_paths, unsteady_stores
+from bridge.capture.guards.assumptions import Assumptions, Trace, VaryingFloat, changed_paths, unsteady_stores
 from bridge.capture.shared_memory import Sharing, require_apart
 from bridge.errors import SourceLine, StateWarning, warn
 from bridge.ir.context import mlir_context
@@ -41,7 +42,7 @@ class Specializer:
 
     def __init__(self, function: Callable[..., Any], target: Any, options: Options) -> None:
         self._function, self._target, self._options = function, target, options
-        self._cache, self.log = Cache(function), CompileLog()
+        self._cache, self.log, self.floats = Cache(function), CompileLog(), VaryingFloats(function)
         self._latest: Found | None = None
         self._previous: _Compiled | None = None
         self._warned: set[Hashable] = set()
@@ -64,20 +65,23 @@ class Specializer:
             self._previous = previous._replace(left=previous.key.state.watch.current()[1])
 
     def _compile(self, call: Call, sharing: Sharing | None) -> Found:
-        refuse_transforms()
-        with mlir_context(), self._options.dumping_graphs():
+        with mlir_context(), outside_transforms(), self._options.dumping_graphs():
             if found := self._cache.find(call, sharing=sharing):  # Another thread was first.
                 return found
             for position, tensor in enumerate(call.tensors):
                 require_dense_cpu(f"input {position}", for_capture(tensor))
-            changed, reason = [], "the first call"
+            changed, reason, guards = [], "the first call", None
             if latest := self._latest:
                 guards, _ = current = latest.key.state.watch.current()
                 key = self._cache.key(current, call)
                 changed = changes(latest.key, latest.entry.texts, key, describe_call(self._function, call, key, guards))
                 reason = "the inputs share memory" if sharing else "the strides of a tensor changed"
             previous, is_dynamic = self._previous, self._options.dynamic_shapes is not None and not sharing
-            found = (is_dynamic and self._find_dynamic(call)) or self._capture(call, sharing=sharing)
+            if self._options.dynamic_shapes is None:
+                self.floats.changed.update(change.name for change in changed)
+            found = (is_dynamic and self._find_dynamic(call)) or self.floats.capture(
+                call, guards, lambda call, floats: self._capture(call, floats=floats, sharing=sharing)
+            )
             self.log.add(changed, reason, is_expected=self._previous is previous)
             return found
 
@@ -91,18 +95,18 @@ class Specializer:
 
         found = self._cache.find(call, vary=vary) or self._capture(call, vary, dynamic_shapes=shapes)
         has_odd_strides = found.key.strides is not None and odd_strides(call.tensors)
-        if has_odd_strides or not _serves(found.entry.program, call.tensors + found.weights()):
+        if has_odd_strides or not _serves(found.entry.program, found.operands(call)):
             return None
         key = self._cache.key((found.guards, found.key.state), call)._replace(strides=found.key.strides)
         entry = dataclasses.replace(found.entry, texts=describe_call(self._function, call, key, found.guards))
         self._cache.add(key, entry)
         return found._replace(entry=entry, key=key)
 
-    def _trace(self, call: Call, **how: Any) -> Trace:
+    def _trace(self, call: Call, floats: Sequence[VaryingFloat] = (), **how: Any) -> Trace:
         with capturing_on_host(call.tensors):
-            traced = trace(self._function, call.args, call.kwargs, **how)
+            traced = trace(self._function, call.args, call.kwargs, floats=floats, **how)
             if traced.captured.depends_on_strides and odd_strides(call.tensors) and not any(how.values()):
-                traced = trace(self._function, call.args, call.kwargs, keep_strides=True)
+                traced = trace(self._function, call.args, call.kwargs, floats=floats, keep_strides=True)
         if how.get("sharing") and self._latest:
             # It works on copies of the shared inputs, so only the first capture saw which results are views of them.
             first = self._latest.entry.program.exported
@@ -129,7 +133,7 @@ class Specializer:
         entry = Entry(program, assumptions.weights, assumptions.stores, has_further_results, captured.written, texts)
         key = with_strides(vary(key), call, guards) if captured.depends_on_strides else vary(key)
         found = Found(entry, guards, guards.tensors, key)
-        operands = call.tensors + found.weights()
+        operands = found.operands(call)
         require_apart(traced.monitor.valued.values(), [operands[position] for position in captured.written])
         self._cache.add(key, entry)
         self._previous = _Compiled(fingerprint, key, entry)

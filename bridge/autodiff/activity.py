@@ -52,6 +52,9 @@ def region_activities(call: RegionCall, activities: Activities) -> tuple[list[Ac
     A carry is active if it is on any trip.
     """
     inputs = [activity_of(activities, value) for value in call.inputs]
+    if call.op.is_custom_gradient:
+        is_active = any(activity.is_active for activity in inputs[: len(call.carries)])
+        return inputs, [Activity(is_active, activity.opaque) for activity in inputs[: len(call.carries)]]
     while True:
         found = [inputs[: len(call.carries)]] if call.op.has_carries else []
         for graph in call.graphs[call.op.tests :]:
@@ -97,7 +100,8 @@ def analyze_activity(graph: fx.Graph, inputs: Sequence[Activity]) -> Activities:
                 sources = (activity_of(activities, source) for source in node.all_input_nodes)
                 if not node.meta.get("no_grad") and any(source.is_active for source in sources):
                     active_functions.add(name)
-                found = [activity._replace(is_active=name in active_functions) for activity in found]
+                fakes = zip(found, pytree.tree_leaves(example(node)), strict=False)
+                found = [Activity(name in active_functions and _is_differentiable(y), x.opaque) for x, y in fakes]
             activities[node] = (
                 [Activity(False, activity.opaque) for activity in found] if node.meta.get("no_grad") else found
             )

@@ -14,13 +14,14 @@ from torch import fx
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.autodiff.activity import Activity
 from bridge.autodiff.caveats import Caveats, find_caveats
-from bridge.autodiff.randomness import DETERMINISTIC
+from bridge.autodiff.randomness import DETERMINISTIC, draws
 from bridge.autodiff.scopes import Scope, live_nodes
 from bridge.autodiff.tape import Tape
 from bridge.errors import BridgeError
 from bridge.graph.nodes import example, extract, outputs, placeholders
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.manager import current_observer, observed
+from bridge.ops.registry import declaration_of
 
 _SMALL = 1024
 
@@ -107,11 +108,23 @@ class JointGraph:
         needed, saved = set(filter(None, gradients)), []
         for node in reversed(self._scope.graph.nodes):
             if node in needed:
-                if node in self._forward and not _is_cheaper_to_repeat(node):
+                if node in self._forward and not (_is_cheaper_to_repeat(node) or self._is_checkpointed(node)):
                     saved.append(node)
                 else:
                     needed.update(node.all_input_nodes)
         return saved[::-1], [node for node in self._scope.graph.nodes if node in needed]
+
+    def _is_checkpointed(self, node: fx.Node) -> bool:
+        """Whether a value stays inside one checkpoint, and can be computed again. Draws and opaque values cannot."""
+        call, segment = (
+            node.all_input_nodes[0] if node.target is operator.getitem else node,
+            node.meta.get("checkpoint"),
+        )
+        if segment is None or not isinstance(call.target, OpOverload) or draws(call):
+            return False
+        if is_custom(call.target) and (declaration_of(call.target).operands or declaration_of(call.target).results):
+            return False
+        return all(user.meta.get("checkpoint") == segment for user in node.users if user in self._forward)
 
     def _forward_graph(self, results: list[Any]) -> fx.Graph:
         """The forward program: all of the original, effects included, but only those saves that are used."""

@@ -36,26 +36,28 @@ class _Deterministic:
 DETERMINISTIC = _Deterministic()
 
 
-def _draws(node: fx.Node) -> bool:
+def draws(node: fx.Node, *, if_unknown: bool = True) -> bool:
+    """Whether a node draws random numbers. A custom op's lowering may, unless the op says otherwise."""
     op = node.target.op if isinstance(node.target, WithoutMutation) else node.target
     if not is_custom(op):
         return _is_seeded(op)
     if op.namespace == "bridge":  # type: ignore[union-attr]
         return _is_seeded(op)
-    # Unless it says otherwise, a custom op's lowering may draw.
     is_random = declaration_of(op).is_random
-    return is_random is None or is_random(**bind(op, node.args, node.kwargs))  # type: ignore[arg-type]
+    if is_random is None:
+        return if_unknown or _is_seeded(op)
+    return is_random(**bind(op, node.args, node.kwargs))  # type: ignore[arg-type]
 
 
 def has_draws(*graphs: fx.Graph) -> bool:
-    return any(_draws(node) for graph in graphs for node in all_nodes(graph))
+    return any(draws(node) for graph in graphs for node in all_nodes(graph))
 
 
 def _first_use(node: fx.Node) -> str | None:
     """Whether the node's first dealing with the random state is to read it or to set it."""
     if node.target is SET_STATE:
         return "set"
-    if node.target is GET_STATE or _draws(node):
+    if node.target is GET_STATE or draws(node):
         return "read"
     regions = filter(None, map(subgraph, node.all_input_nodes))
     firsts = {next(filter(None, map(_first_use, region.nodes)), None) for region in regions}

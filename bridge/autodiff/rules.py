@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +48,22 @@ class GradientRule:
 
 opaque_gradients: dict[OpaqueType, OpaqueGradient] = {}
 gradient_rules: dict[OpOverload, GradientRule] = {}
+_creates_graph = contextvars.ContextVar("creates_graph", default=False)
+
+
+def is_creating_graph() -> bool:
+    """Whether the gradient that is being built will be differentiated, so that rules must use ops that have one."""
+    return _creates_graph.get()
+
+
+@contextlib.contextmanager
+def creating_graph(is_on: bool) -> Iterator[None]:
+    """Set `is_creating_graph` for the enclosed code."""
+    token = _creates_graph.set(is_on)
+    try:
+        yield
+    finally:
+        _creates_graph.reset(token)
 
 
 def register_opaque_gradient(opaque: OpaqueType, gradient: OpaqueGradient) -> None:
@@ -95,4 +113,5 @@ def by_autograd(op: OpOverload, wanted: Sequence[bool], cotangents: Sequence[Any
     pairs = [(y, dy) for y, dy in zip(results, cotangents, strict=True) if dy is not None and y.requires_grad]
     if not pairs:
         return [None] * len(inputs)
-    return list(torch.autograd.grad([y for y, _ in pairs], inputs, [dy for _, dy in pairs], allow_unused=True))
+    ys, dys = zip(*pairs, strict=True)
+    return list(torch.autograd.grad(ys, inputs, dys, allow_unused=True, create_graph=is_creating_graph()))

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from bridge.autodiff.randomness import needed_for_draws
+from bridge.autodiff.rules import is_creating_graph
 from bridge.errors import BridgeError
 from bridge.graph.nodes import GraphBuilder, example, extract, outputs, placeholders
 from bridge.graph.passes.functionalize import functionalize
@@ -26,6 +27,10 @@ def _functional(function: Callable[..., Any], fakes: Sequence[Any]) -> Traced:
     graph, changed = functionalize(found.graph)
     if changed:
         raise BridgeError("a gradient formula changes its input in place", fix="change a .clone() of it")
+    for node in graph.nodes if is_creating_graph() else ():
+        if node.target is torch.ops.aten.detach.default:  # Autograd detaches what it saves, but keeps its history.
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
     return Traced(graph, found.structure)
 
 
@@ -33,7 +38,7 @@ def traced(function: Callable[..., Any], *args: Any) -> Traced:
     """`trace`, cached. `function` must depend on nothing but its arguments, which may hold nodes."""
     fakes = example(args)
     signature = signature_key(fakes, {})
-    key = (getattr(function, "__code__", function), signature)
+    key = (getattr(function, "__code__", function), signature, is_creating_graph())
     if signature is None:
         return _functional(function, fakes)
     if key not in _cache:

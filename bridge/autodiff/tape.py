@@ -17,11 +17,12 @@ from bridge.autodiff import rules
 from bridge.autodiff.activity import Activity, activity_of, analyze_activity, region_activities
 from bridge.autodiff.cotangents import Cotangent
 from bridge.autodiff.randomness import GET_STATE, SET_STATE, has_draws
-from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules
+from bridge.autodiff.rules import OpaqueOperand, gradient_of_opaque, gradient_rules, is_creating_graph
 from bridge.autodiff.scopes import Scope, traced
 from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import bound_inputs, example, outputs, placeholders, run_graph
 from bridge.graph.regions import RegionCall, region_call
+from bridge.graph.transforms import HOOK
 from bridge.lowering.sizes import known_number
 from bridge.ops.definition import bind
 from bridge.ops.registry import declaration_of
@@ -53,6 +54,11 @@ class Reversal:
     """What `RegionOp.forward` kept."""
     random_state: fx.Node | None
     """The state before the call, if its regions may draw random numbers."""
+
+    @property
+    def creates_graph(self) -> bool:
+        """Whether the gradient will be differentiated."""
+        return is_creating_graph()
 
     def replay(self, scope: Scope, graph: fx.Graph, inputs: Sequence[Any]) -> tuple[Tape, list[Any]]:
         """Build a region forward in `scope`, from inputs in their saved form. Returns its tape and its results."""
@@ -116,6 +122,9 @@ class Tape:
         self._kept: dict[fx.Node, tuple[Any, fx.Node | None]] = {}
         """For each active region op, its residuals and the random state before it."""
         self._cotangents: dict[fx.Node, Any] = {}
+        self._hooks: dict[fx.Node, list[RegionCall]] = {}
+        for call in (HOOK.parse(node.args) for node in graph.nodes if node.target is HOOK.target):
+            self._hooks.setdefault(call.operands[0], []).append(call)
 
     def activity(self, value: Any) -> Activity:
         """The activity of a node with one result."""
@@ -204,8 +213,15 @@ class Tape:
         for node in reversed(self._order()):
             if node in self._cotangents:
                 with self._at(node):
+                    for hook in self._hooks.get(node, ()):
+                        self._run_hook(node, hook)
                     self._reverse(node)
         return [self.take(node) for node in placeholders(self.graph)]
+
+    def _run_hook(self, node: fx.Node, hook: RegionCall) -> None:
+        if is_creating_graph():
+            raise BridgeError("a tensor with a hook has first derivatives only", fix="use an autograd.Function")
+        self.accumulate(node, *self.scope.inline(hook.graphs[0], [self.take(node), *self.read(hook.captures)]))
 
     def _touches_opaque(self, node: fx.Node) -> bool:
         return any(activity.opaque for source in (node, *node.all_input_nodes) for activity in self.activities[source])
@@ -226,8 +242,10 @@ class Tape:
     def _reverse(self, node: fx.Node) -> None:
         args: Any = node.args
         if name := node.meta.get("autograd_function"):
-            cause = f"torch.export drops the backward method of {name}, so its gradient would be wrong"
-            raise BridgeError(cause, fix="write it as a torch.library.custom_op with register_autograd")
+            cause = f"the backward method of {name} cannot be captured, so its gradient would be wrong"
+            raise BridgeError(
+                cause, fix="write it in torch ops, or as a torch.library.custom_op with register_autograd"
+            )
         if node.target is aten.select.int and isinstance(args[2], int):
             shape = _shape(args[0])
             pieces = self._cotangents.pop(node).selected_from(args[1] % len(shape), args[2] % shape[args[1]])
@@ -258,7 +276,7 @@ class Tape:
         cotangents, built = self.take(node), call.map(self.read)
         activities, carried = region_activities(call, self.activities)[0], len(call.carries)
         saved = [self.plain(*pair) for pair in zip(built.inputs, activities, strict=True)]
-        if call.op.has_carries:
+        if call.op.has_carries and not call.op.is_custom_gradient:
             cotangents = self.with_zeros(self.values[node], activities[:carried], cotangents)
         built = built._replace(carries=saved[:carried], captures=saved[carried:])
         reversal = Reversal(self.scope, built, activities, cotangents, *self._kept[node])

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch_mlir import ir
 
+from bridge.autodiff.randomness import draws
 from bridge.backends.interface import Backend
 from bridge.backends.interpreter import Interpreter
 from bridge.backends.modules import transformed
 from bridge.backends.reduction import Spec, reduce_for_table, spec_of
 from bridge.capture.captured import Captured
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
-from bridge.graph.nodes import example, outputs
+from bridge.graph.nodes import all_nodes, example, outputs
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
 from bridge.graph.passes.manager import GraphPass, run_graph_passes
@@ -87,6 +88,7 @@ class TableExecutable(BackendExecutable):
         self._graph, used = reduce_for_table(captured.graph, table, backend)
         if missing := {op: line for op, line in used.items() if op not in table}:
             raise MissingPrimitivesError(backend, missing)
+        self.draws = any(draws(node, if_unknown=False) for node in all_nodes(self._graph))
         self._results = spec_of(example(outputs(captured.graph)))
 
     def _run(self, arrays: list[Any], seed: torch.Tensor | None) -> list[Any]:

@@ -151,6 +151,7 @@ def adopt_deferred(
     original: fx.Graph,
     blocks: Sequence[Block],
     modules: Mapping[str, torch.nn.Module],
+    may_pack: bool,
     **how: Any,
 ) -> Captured:
     """`adopt` a graph that may have blocks of records. Its runs are packed, and expanded only on demand."""
@@ -162,7 +163,7 @@ def adopt_deferred(
             expand_module(exported.graph_module, blocks)
         return adopt(exported, from_module(exported.graph_module, modules), **how)
 
-    if hooks_take_packed_runs() and not is_observed():
+    if may_pack and hooks_take_packed_runs() and not is_observed():
         with contextlib.suppress(BridgeError):  # Only a node for each call can name the line of a wrong one.
             read = _read_inputs(original)  # Both forms take the same weights, though packing drops unused picks.
             with stage("pack"):

@@ -30,6 +30,8 @@ class Captured:
     """Whether PyTorch could trace it only with gradients off."""
     layouts: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
     """The order in memory of the dimensions of those inputs whose strides the results depend on."""
+    floats: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    """The last weights, which stand for varying floats. Each has the name of its argument, if it is one."""
     expand: Callable[[], Captured] | None = None
     """Set if `graph` has packed runs. It gives the same program with a node for each call."""
 

@@ -29,6 +29,10 @@ class Interrupt(BaseException):
         self.error = error
 
 
+class MarksNeeded(BaseException):
+    """The program uses a transform or a hook that PyTorch cannot trace. Another capture must record it as marks."""
+
+
 @dataclasses.dataclass
 class Notes:
     """What one run of a program has come across."""
@@ -39,6 +43,14 @@ class Notes:
     """The `Alias` of each tensor that Python's own control flow made, by its storage."""
     copied: list[tuple[str, Any, Any, list[Any]]] = dataclasses.field(default_factory=list)
     """The containers that it copied and their copies, each after a name and a line, and before its parts."""
+    marks_transforms: bool = False
+    """Whether derivatives, `vmap`s and hooks are recorded as marks, which a first capture does without."""
+    has_vmap: bool = False
+    functions: list[type] = dataclasses.field(default_factory=list)
+    """The `autograd.Function`s that are being recorded."""
+    is_in_hook: bool = False
+    calls_hooks_back: bool = False
+    """Set once a tensor's hook has turned out to need Python."""
 
 
 class CaptureContext(threading.local):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,15 +14,18 @@ from bridge.adapters.torch import generating_code_lazily, keeping_custom_ops
 from bridge.adapters.torch_modes import annotate_vmap_markers, leaving_grad_switches
 from bridge.adapters.torch_state import global_hooks_as
 from bridge.capture.adopt import adopt_deferred
+from bridge.capture.autograd.hooks import verify_hooks
+from bridge.capture.autograd.patches import recording_autograd
 from bridge.capture.captured import Captured
-from bridge.capture.context import Asks, Notes, context
+from bridge.capture.context import Asks, MarksNeeded, Notes, context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
 from bridge.capture.failures import InferenceOnlyError, explaining_failures, failing_frames
-from bridge.capture.guards.assumptions import Trace
+from bridge.capture.floats import standing_in
+from bridge.capture.guards.assumptions import Trace, VaryingFloat
 from bridge.capture.guards.monitor import AutogradQuestion, Monitor
-from bridge.capture.guards.snapshot import Reads, Snapshot
+from bridge.capture.guards.snapshot import Reads, Snapshot, unique_name
 from bridge.capture.guards.stores import Replay, write_in_place
 from bridge.capture.guards.unseen import UnseenState
 from bridge.capture.guards.writes import Write, find_writes, undo
@@ -32,9 +36,9 @@ from bridge.capture.python.forms import refuse_changed_copies
 from bridge.capture.python.functions import Definition, Rewriting, innermost_function
 from bridge.capture.shared_memory import Sharing
 from bridge.capture.weights import Weights, in_signature_order
-from bridge.errors import SourceLine, StateWarning, warn
+from bridge.errors import BridgeError, SourceLine, StateWarning, warn
 from bridge.graph.deferred.records import Block
-from bridge.graph.nodes import SYMBOLIC, from_module
+from bridge.graph.nodes import SYMBOLIC, all_nodes, from_module
 from bridge.graph.passes.functionalize import reshaped_input_error
 from bridge.graph.regions import region_ops
 from bridge.graph.running_statistics import cumulative_averages
@@ -66,6 +70,7 @@ class _Capture:
     dynamic_shapes: Any = None
     keep_strides: bool = False
     sharing: Sharing | None = None
+    floats: Sequence[VaryingFloat] = ()
     replays: bool = False
     """Whether each call will make the program's writes to Python objects again."""
 
@@ -77,6 +82,10 @@ class _Capture:
         self._dynamic = DynamicSizes(self.dynamic_shapes, self._signature, self.args, self.kwargs)
         self._is_in_inference = self.replays and torch.is_inference_mode_enabled()
         self._rewritten: dict[Definition, SourceLine | None] = {}
+        self._refused: dict[type, str] = {}
+        """Why the backward method of an `autograd.Function` cannot be captured."""
+        self._start = self._notes = Notes()
+        """The notes that each run starts with."""
 
     @stage("capture")
     def trace(self) -> Trace:
@@ -90,23 +99,41 @@ class _Capture:
                     break
                 except AutogradQuestion as question:
                     asks_autograd = question.asks
+                except MarksNeeded:
+                    self._start.marks_transforms = True
                 except InferenceOnlyError:
                     if is_inference_only:
                         raise
                     is_inference_only = True
-                except ValueNeededError as error:
-                    self._rewrite_at(error)
+                except BridgeError as error:
+                    if not self._try_otherwise(error):
+                        raise
+        if self.floats and self._monitor.may_ask_for_float_type():
+            raise ValueNeededError
         snapshot = Snapshot(self.program, self._monitor.reads)
         captured = dataclasses.replace(self._adopt(exported, snapshot), is_inference_only=is_inference_only)
         captured.depends_on_strides |= not snapshot.reads.attributes.isdisjoint(("stride", "is_contiguous"))
-        return Trace(self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys())
+        return Trace(
+            self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys(), self.floats
+        )
 
-    def _rewrite_at(self, error: ValueNeededError) -> None:
-        """Have the function that needed a value rewritten from now on. Raises if that cannot help."""
-        definition = innermost_function(failing_frames(error))
-        if error.floats or definition is None or definition in self._rewritten:
-            raise error
-        self._rewritten[definition] = error.where
+    def _try_otherwise(self, error: BridgeError) -> bool:
+        """Change how the next capture treats the code that failed. False if no other way is left."""
+        notes, needs_value = self._notes, isinstance(error, ValueNeededError)
+        if needs_value and error.floats:  # type: ignore[attr-defined]
+            return False
+        definition = innermost_function(failing_frames(error)) if needs_value else None
+        if definition is not None and definition not in self._rewritten:
+            self._rewritten[definition] = error.where
+        elif notes.functions:
+            self._refused[notes.functions[-1]] = error.cause.partition("\n")[0]
+        elif notes.is_in_hook:
+            self._start.calls_hooks_back = True
+        elif notes.has_vmap and not notes.marks_transforms:
+            self._start.marks_transforms = True
+        else:
+            return False
+        return True
 
     def _export(self, asks_autograd: Asks, has_grad: bool) -> torch.export.ExportedProgram:
         classes = {(("class", name), x.__name__): x for name, x in self._leaves.items() if isinstance(x, type)}
@@ -139,7 +166,7 @@ class _Capture:
     def _run(self, root: _Root, inputs: Sequence[torch.Tensor], reads: Reads, hooks: Any) -> tuple[Any, ...]:
         """Run the program on export's fake inputs. Its writes to Python objects are undone, even if it fails."""
         weights = self._weights = Weights(root, root.anchor, with_gradients=reads.asks_autograd is Asks.HISTORY)
-        unseen, rewriting, self._notes = UnseenState(), Rewriting(self._rewritten), Notes()
+        unseen, rewriting, self._notes = UnseenState(), Rewriting(self._rewritten), copy.deepcopy(self._start)
         with global_hooks_as(hooks), contextlib.ExitStack() as overrides:
             overrides.callback(rewriting.restore, reads)
 
@@ -150,11 +177,16 @@ class _Capture:
                 if issubclass(type(value), torch.nn.Module):
                     overrides.enter_context(cumulative_averages([value]))
 
+            overrides.enter_context(context.using(notes=self._notes))
+            overrides.enter_context(explaining_failures()) if self.floats else None
+            template = overrides.enter_context(standing_in(self.floats, weights, self._call))
             monitor = self._monitor = Monitor(self.program, reads, on_reach)
             self._blocks: list[Block] | None = [] if self.dynamic_shapes is None else None
-            with context.using(monitor=monitor, blocks=self._blocks, notes=self._notes), recording(weights):
+            marks = self._notes.marks_transforms
+            overrides.enter_context(recording_autograd(self._refused, marks_transforms=marks))
+            with context.using(monitor=monitor, blocks=self._blocks), recording(weights):
                 seen, changed = self.sharing.views(inputs, weights) if self.sharing else (inputs, [])
-                call = self._call.fill(seen)
+                call = template.fill(seen)
                 monitor.reach_arguments(call)
                 try:
                     returned = self._call_program(inputs, *call)
@@ -193,28 +225,42 @@ class _Capture:
         flat = flat if self.replays else write_in_place(writes, self._monitor, flat)
         return tuple(map(stand_in, flat))
 
+    def _explain_refusal(self, node: torch.fx.Node) -> None:
+        for function, reason in self._refused.items():
+            if node.meta.get("autograd_function") in (base.__name__ for base in function.__mro__):
+                node.meta["autograd_function"] = f"{function.__name__} ({reason})"
+
     def _adopt(self, exported: torch.export.ExportedProgram, snapshot: Snapshot) -> Captured:
         names = snapshot.tensor_names()
         known = {names[path]: snapshot.tensors[path] for path in in_signature_order(snapshot.tensors)}
         by_id = {id(tensor): name for name, tensor in known.items()}
-        self._weights.make_inputs(exported, by_id)
+        floats: dict[str, VaryingFloat] = {}
+        for varying in self.floats:
+            floats[unique_name(varying.name, {*known, *floats})] = varying
+        self._weights.make_inputs(exported, by_id, {id(x.tensor): name for name, x in floats.items()})
         graph = from_module(exported.graph_module, self._weights.modules)
         self._weights.refuse_frozen(graph, by_id)
         refuse_shared_changes(graph, self._notes.aliases)
+        for node in all_nodes(graph) if self._refused else ():
+            self._explain_refusal(node)
         convention = Convention.of_call(self._signature, self._leaves, self._returned)
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         modules = self._weights.modules
-        captured = adopt_deferred(
-            exported, graph, self._blocks or [], modules, convention=convention, known=known, autocast=autocast
-        )
+        how = {"convention": convention, "known": known, "autocast": autocast}
+        # Packing would merge a value that a mark names with others.
+        captured = adopt_deferred(exported, graph, self._blocks or [], modules, not self._notes.marks_transforms, **how)
+        if self._notes.marks_transforms:
+            verify_hooks(captured.graph)
         sizes = size_rules(exported, captured.graph, convention.tensors, self._dynamic)
-        return dataclasses.replace(captured, sizes=sizes)
+        read = {name: None if x.holder else x.name for name, x in floats.items() if name in captured.weights}
+        return dataclasses.replace(captured, sizes=sizes, floats=read)
 
 
 def trace(program: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], **how: Any) -> Trace:
     """Capture a call for `bridge.compile`, with the Python state that it read and wrote. That state is left as it was.
 
-    `how` has `dynamic_shapes`, `keep_strides` for the inputs' own strides, or the `sharing` of their memory.
+    `how` has `dynamic_shapes`, `keep_strides` for the inputs' own strides, the `sharing` of their memory, or the
+    `floats` that vary.
     """
     return _Capture(program, args, kwargs, replays=True, **how).trace()
 

@@ -71,11 +71,13 @@ class Weights(Mapping[int, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._real)
 
-    def make_inputs(self, exported: torch.export.ExportedProgram, names: Mapping[int, str]) -> None:
-        """Turn the nodes of the fakes into inputs of the exported program, named and ordered as in `names`."""
+    def make_inputs(
+        self, exported: torch.export.ExportedProgram, names: Mapping[int, str], last: Mapping[int, str]
+    ) -> None:
+        """Turn the nodes of the fakes into inputs of the exported program, as in `names` and then in `last`."""
         graph, specs = exported.graph, exported.graph_signature.input_specs
         nodes = {node.meta[_WEIGHT]: node for node in graph.nodes if _WEIGHT in node.meta}
-        names = {**names, **{key: f"tensor_{k}" for k, key in enumerate(nodes) if key not in names}}
+        names = {**names, **{key: f"tensor_{k}" for k, key in enumerate(nodes) if key not in {*names, *last}}, **last}
         first, added = next(iter(graph.nodes)), []
         for key in (key for key in names if key in nodes):
             with graph.inserting_before(first):

@@ -72,7 +72,7 @@ class _Function(CompiledFunction):
     def _find(self, call: Call, sharing: Sharing | None = None) -> Found:
         try:
             found = super()._find(call, sharing)
-            program, tensors = found.entry.program, call.tensors + found.weights()
+            program, tensors = found.entry.program, found.operands(call)
             static = program.for_inputs(tensors) if isinstance(program, DynamicProgram) else program
         except BridgeError as error:
             raise _NotCompiledError(error) from None

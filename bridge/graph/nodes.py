@@ -29,7 +29,7 @@ from bridge.ir.dtypes import describe
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _AUTOGRAD_FUNCTION = re.compile(r", in (\w+)\.apply\n")
-_INHERITED_META = ("line", "no_grad", "modules", "autograd_function")
+_INHERITED_META = ("line", "no_grad", "modules", "autograd_function", "checkpoint")
 _KEPT_META = (
     "val",
     "attribute",

@@ -55,6 +55,8 @@ class RegionOp:
 
     target: Any = None
     """The target of its FX nodes: one of PyTorch's higher-order ops, or by default a new one."""
+    is_custom_gradient: bool = False
+    """Whether it returns its carries as they are, and its region is their gradient."""
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier() or any(self.name == op.name for op in region_ops.values()):

@@ -81,8 +81,9 @@ def switch(index: int | torch.Tensor, branches: Sequence[Callable[..., Any]], op
         if not 0 <= index < len(branches):
             raise bridge_error_like(IndexError)(message.format(index))
         return cond(True, branches[index], None, operands)
-    is_single = isinstance(index, torch.Tensor) and index.ndim and index.numel() == 1
-    index = as_integer(index.reshape(()) if is_single else index, "the index").long()
+    if isinstance(index, torch.Tensor) and index.ndim and index.numel() == 1:
+        index = index.reshape(())
+    index = as_integer(index, "the index").long()
     torch.ops.bridge.check((index >= 0) & (index < len(branches)), index, message, "IndexError")
     if in_foreign_trace():
         return _bisect(index, branches, operands, 0)

@@ -33,7 +33,8 @@ def align_weights(weights: Iterable[torch.Tensor]) -> None:
 
     Other foreign memory stays where it is: its owner, a NumPy array say, may still write to it.
     """
-    unaligned = [w for w in weights if w.layout is torch.strided and w.untyped_storage().data_ptr() % ALIGNMENT]
+    plain = map(torch.func.debug_unwrap, weights)  # `functional_call` may have put a transform's tensors there.
+    unaligned = [w for w in plain if w.layout is torch.strided and w.untyped_storage().data_ptr() % ALIGNMENT]
     mappings = _private_file_mappings() if unaligned else []
     for weight in unaligned:
         address = weight.untyped_storage().data_ptr()

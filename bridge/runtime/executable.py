@@ -147,6 +147,8 @@ class Executable(abc.ABC):
         self.signature, self.parameters, self.written = signature, signature.parameters, signature.written
         self.callbacks: list[str] = []
         """The ops that run by a call back to PyTorch."""
+        self.draws = signature.has_seed
+        """Whether its results depend on the seed."""
         self._has_seed = signature.has_seed
         self._is_simple = not (signature.has_status or signature.written or signature.numbers)
         self._guard: Callable[..., bool] | None = None

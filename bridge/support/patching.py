@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def replacing_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a module or a class in the enclosed code. One that a class only inherited is removed after."""
+    """Set an attribute of a module or a class in the enclosed code. One that it only inherited goes again."""
     own = dict(vars(owner))
     setattr(owner, name, value)
     try:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from bridge import ext
 from dialects.quantum import devices, nn, pipeline
+from dialects.quantum.averages import average
 from dialects.quantum.drawing import draw
 from dialects.quantum.functions import (
     GATE_FUNCTIONS,
@@ -31,6 +32,7 @@ from dialects.quantum.functions import (
     unitary,
     var,
 )
+from dialects.quantum.geometry import metric_tensor
 
 ext.hide_frames(os.path.dirname(__file__))
 ext.register_drawer("quantum", draw)

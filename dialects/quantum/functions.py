@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
 import string
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +34,11 @@ _CONSUMED = "_consumed_by"
 
 def _is_eager(q: object) -> bool:
     return not torch.compiler.is_dynamo_compiling() and type(q) is torch.Tensor and not ext.is_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether tensors have no values: in a trace, or in the rehearsal of a region."""
+    return ext.is_capturing() or ext.is_tracing()
 
 
 def _mark_consumed(q: Register, consumer: str) -> None:
@@ -220,6 +227,25 @@ def prepare(q: Register, amplitudes: Any, wires: Wires) -> Register:
     return _consuming(ops.prepare, q, _tensor(amplitudes, "amplitudes", torch.complex128), wire_list(wires))
 
 
+class _Measuring(threading.local):
+    instead: Callable[..., tuple[Register, torch.Tensor]] | None = None
+    is_capturing = False
+
+
+_measuring = _Measuring()
+
+
+@contextlib.contextmanager
+def measuring_by(instead: Callable[..., tuple[Register, torch.Tensor]]) -> Iterator[None]:
+    """Have `instead(q, wire, reset)` make the random measurements of the enclosed code, but not in compiled calls."""
+    outer = _measuring.instead, _measuring.is_capturing
+    _measuring.instead, _measuring.is_capturing = instead, ext.is_capturing()
+    try:
+        yield
+    finally:
+        _measuring.instead, _measuring.is_capturing = outer
+
+
 def measure(
     q: Register, w: Wire, *, reset: bool = False, postselect: int | None = None
 ) -> tuple[Register, torch.Tensor]:
@@ -228,6 +254,11 @@ def measure(
     The outcome is random, or else `postselect`, which raises a `BridgeError` if it is impossible. `reset` then clears
     the wire. Outcomes are bools, so their parity is `a ^ b`, and `a + b` is `or`.
     """
+    if postselect is None and _measuring.instead is not None:
+        if torch.compiler.is_dynamo_compiling():
+            raise BridgeError("average cannot measure inside torch.cond", fix="use `if`, or bridge.cond")
+        if _measuring.is_capturing == ext.is_capturing():
+            return _measuring.instead(_unconsumed(q), _integer(w, "a wire"), reset)
     outcome = None if postselect is None else int(postselect)
     return _consuming(ops.measure, q, _integer(w, "a wire"), reset, outcome)
 
@@ -332,7 +363,7 @@ def shots(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
                 lambda rows, value: rows.index_put(row, value[None]), stacks, fn(*args, **kwargs)
             )
 
-        if not ext.is_tracing():
+        if not is_recorded():
             return ext.pytree.tree_map(lambda *rows: torch.stack(rows), *(fn(*args, **kwargs) for _ in range(count)))
         model = ext.rehearse(lambda: fn(*args, **kwargs))
         empty = ext.pytree.tree_map(lambda value: torch.zeros(count, *value.shape, dtype=value.dtype), model)

@@ -14,6 +14,7 @@ from dialects.quantum.gradients import (
 from dialects.quantum.simulators import methods
 from dialects.quantum.simulators.statevector.method import STATEVECTOR
 from dialects.quantum.transforms import (
+    batching,
     modifiers,
     pack,
     peephole,
@@ -23,6 +24,7 @@ from dialects.quantum.transforms.mark_shots import mark_shots
 from dialects.quantum.transforms.outcome_sums import warn_of_sums
 
 methods.METHODS.append(STATEVECTOR)
+batching.register_rules()
 
 
 @ext.register_pass("quantum-to-stablehlo")

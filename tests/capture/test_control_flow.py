@@ -1,3 +1,4 @@
+import math
 import random
 import sys
 
@@ -264,7 +265,7 @@ def test_vmap_and_autocast_are_spelled_out():
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "torch.cond"),
+        (lambda x: x.repeat(math.gcd(x.sum().long(), 6)), "known only at run time"),
         (lambda x: bridge.cond(x > 0, torch.sin, None, (x,)), "one element"),
         (lambda x: bridge.cond(x.sum() > 0, torch.sum, None, (x,)), r"f32\[\] and the other f32\[2\]"),
         (lambda x: bridge.for_loop(2, lambda i, c: c.double(), x), r"starts as f32\[2\]"),

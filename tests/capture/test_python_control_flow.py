@@ -151,9 +151,18 @@ def tables(x):
 
 
 def builtins(x):
+    known = x.detach()
     best = max(x[0], x[1], x[2]) + min(x)
     flags = any(v < 0 for v in x), all(x > -1), bool(x[0] > 1)
-    return best, flags, int(x[2] * 3), float(x[1]), math.floor(x[1]), max(int(x[0]), 1), abs(round(float(x[1])))
+    return (
+        best,
+        flags,
+        int(x[2] * 3),
+        float(known[1]),
+        math.floor(known[1]),
+        max(int(x[0]), 1),
+        abs(round(float(known[1]))),
+    )
 
 
 def numbers_do_not_alias(x):

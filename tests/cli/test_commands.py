@@ -21,7 +21,7 @@ def wave(x):
     return torch.cond(x.sum() > 0, lambda: x.sin(), lambda: x * torch.tensor([1.0, 2.0]), ())
 
 def branching(x):
-    return x if x.sum() > 0 else -x
+    return x if x.sum() > 0 else x[0]
 
 def noise():
     return torch.rand(2)

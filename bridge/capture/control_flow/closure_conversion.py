@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridge.adapters.torch import (
     HigherOrderOperator,
+    OpOverload,
     TorchDispatchMode,
     below_autograd,
     forget_constant,
@@ -34,7 +35,9 @@ from bridge.capture.modes.recording import recording, stand_in
 from bridge.errors import BridgeError
 from bridge.graph.nodes import SYMBOLIC
 from bridge.graph.regions import RegionCall, RegionOp
+from bridge.graph.transforms import CUSTOM_GRADIENT, HOOK
 from bridge.ir.context import deeper_recursion
+from bridge.ops.definition import bind
 
 Tensors = tuple[torch.Tensor, ...]
 Region = Callable[..., Any]
@@ -191,15 +194,34 @@ def capture_region_op(op: RegionOp, operands: Sequence[Any], regions: Sequence[R
     with off_the_record():
         stand_ins = list(map(unknown_like, carries))
     rehearsal.note_made(stand_ins)
-    with nesting(), refusing_assignments(), rehearsal.running():
+    subject = "a backward method or a hook" if op in (CUSTOM_GRADIENT, HOOK) else "a branch or a loop body"
+    with nesting(), refusing_assignments(subject), rehearsal.running():
         for region in regions:
             rehearsal.note_used(result := region(*map(unknown_like, stand_ins)))
     return rehearsal.record(op, operands, regions, tuple(carries), result)
 
 
-def rehearse(function: Callable[[], Any]) -> Any:
-    """During capture, the fake results of a call that leaves no trace: the way to learn their shapes."""
-    if context.rehearsal is not None or torch.compiler.is_dynamo_compiling():
+class _ShowingOps(_SeeingTorchRegions):
+    def __init__(self, on_op: Callable[[Any, dict[str, Any]], None]) -> None:
+        super().__init__(_FreeValues())
+        self.on_op = on_op
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, OpOverload):
+            self.on_op(func, bind(func, args, kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def rehearse(function: Callable[[], Any], *, on_op: Callable[[Any, dict[str, Any]], None] | None = None) -> Any:
+    """During capture, the fake results of a call that leaves no trace: the way to learn their shapes.
+
+    `on_op(op, arguments)` is shown each op that it runs, with the arguments by name.
+    """
+    if torch.compiler.is_dynamo_compiling():
         return function()
-    with context.using(rehearsal=_FreeValues()), off_the_record():
+    with contextlib.ExitStack() as stack:
+        if context.rehearsal is None:
+            stack.enter_context(context.using(rehearsal=_FreeValues()))
+            stack.enter_context(off_the_record())
+        stack.enter_context(_ShowingOps(on_op) if on_op else contextlib.nullcontext())
         return function()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from bridge.adapters.torch import is_tracing, pytree
+from bridge.adapters.torch_functorch import is_batch
 from bridge.capture.context import is_capturing
 from bridge.capture.control_flow.closure_conversion import Region, Tensors, capture_region_op
 from bridge.capture.modes.counters import CounterArithmetic, as_counter
@@ -70,6 +71,9 @@ def as_truth(value: Any, role: str) -> torch.Tensor:
             f"{role} is {describe(tensor.shape, tensor.dtype)}, but must have one element",
             fix="reduce it with .any() or .all(), or choose element by element with torch.where",
         )
+    if not torch.compiler.is_dynamo_compiling() and is_batch(tensor):
+        cause = f"{role} differs between the members of a vmap, which eager cannot follow"
+        raise BridgeError(cause, fix="put bridge.compile around the function, or around the vmap")
     tensor = tensor.reshape(()) if tensor.ndim else tensor
     return tensor if tensor.dtype == torch.bool else tensor != 0
 

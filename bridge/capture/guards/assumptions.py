@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from bridge.capture.captured import Captured
-from bridge.capture.guards.holders import Path, is_within
+from bridge.capture.guards.holders import Holder, Path, is_within
 from bridge.capture.guards.monitor import Monitor
 from bridge.capture.guards.snapshot import Snapshot
 from bridge.capture.guards.stores import Replay, Store
 from bridge.graph.nodes import all_nodes, example, placeholders, print_graph, subgraph
+
+
+class VaryingFloat(NamedTuple):
+    """The float under `key` in a `holder` of the state; with no holder, at that position among the call's leaves."""
+
+    name: str
+    holder: Holder | None
+    key: Any
+    tensor: torch.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +31,8 @@ class Assumptions:
     """A graph is right for any state with the facts of `snapshot`, if each call then makes the `stores`."""
 
     snapshot: Snapshot
-    weights: list[Path | torch.Tensor]
-    """Where each of the graph's weights lies, or the tensor itself if no name leads to it."""
+    weights: list[Path | int | torch.Tensor]
+    """Where each of the graph's weights lies in the state or among the call's leaves; else the tensor itself."""
     stores: list[Store]
 
     def count_unnamed(self) -> int:
@@ -44,6 +53,15 @@ class Trace:
     replay: Replay
     used: Collection[int]
     """The ids of the real tensors that the program looked at."""
+    floats: Sequence[VaryingFloat] = ()
+
+    def _places_of_floats(self, snapshot: Snapshot) -> dict[int, Path | int]:
+        """By the id of each one's tensor, for those that the program can name."""
+        places = {id(x.tensor): x.key for x in self.floats if x.holder is None}
+        for x in self.floats:
+            if x.holder and (holder := snapshot.holders.get(x.holder.identity())) and x.key in holder.now():
+                places[id(x.tensor)] = holder.path_to(x.key, list(holder.contents).index(x.key))
+        return places
 
     def assumptions(self, unguarded: Iterable[Path] = ()) -> Assumptions:
         """What a call must check and do. Besides `unguarded`, it need not check what is written and never read."""
@@ -53,17 +71,21 @@ class Trace:
             snapshot = Snapshot(self.program, dataclasses.replace(snapshot.reads, unguarded=unguarded))
         if valued := frozenset(snapshot.paths[key] for key in self.monitor.valued if key in snapshot.paths):
             snapshot = Snapshot(self.program, dataclasses.replace(snapshot.reads, valued=valued))
+        floats = self._places_of_floats(snapshot)
+        if varying := frozenset(place for place in floats.values() if isinstance(place, tuple)):
+            snapshot = Snapshot(self.program, dataclasses.replace(snapshot.reads, varying=varying))
         stores = stores if snapshot is self.snapshot else self.replay.stores(snapshot)
         unused = (path for path, tensor in snapshot.tensors.items() if id(tensor) not in self.used)
         snapshot.reads.overwritten = frozenset(p for p in unused if any(p == store.path for store in stores))
-        paths = {id(tensor): path for path, tensor in snapshot.tensors.items()}
+        paths = {id(tensor): path for path, tensor in snapshot.tensors.items()} | floats
         return Assumptions(snapshot, [paths.get(id(x), x) for x in self.captured.weights.values()], stores)
 
     def fingerprint(self) -> Hashable:
         """Equal for captures whose graphs compute the same from the same weights."""
         captured, nodes = self.captured, list(all_nodes(self.captured.graph))
         meta = tuple((node.meta.get("no_grad"), node.meta.get("autograd_function"), _constant(node)) for node in nodes)
-        weights = tuple((name, id(x) in self.snapshot.paths or id(x)) for name, x in captured.weights.items())
+        known = self.snapshot.paths.keys() | self._places_of_floats(self.snapshot)
+        weights = tuple((name, id(x) in known or id(x)) for name, x in captured.weights.items())
         modes = captured.is_inference_only, captured.depends_on_strides, tuple(captured.written)
         inputs = tuple((x.shape, x.dtype) for x in example(placeholders(captured.graph))), *captured.convention.tensors
         return (
@@ -92,13 +114,15 @@ def changed_paths(old: Iterable[tuple[Path, Hashable]], new: Iterable[tuple[Path
 def unsteady_stores(earlier: Collection[Store], now: Assumptions, changed: Iterable[Path]) -> list[Store]:
     """The stores that would keep causing captures, if the writes of the `earlier` call explain all that `changed`.
 
-    A flag is left alone, since it has only two states to capture.
+    A flag is left alone, since it has only two states to capture, and so is a varying float.
     """
     if not all(any(is_within(path, store.path) for store in earlier) for path in changed):
         return []
     again = (store for store in now.stores if any(store.path == other.path for other in earlier))
     unsteady = (store for store in again if not (store.is_steady and store in earlier))
-    return [store for store in unsteady if not _is_flag(now.snapshot, store.path)]
+    return [
+        store for store in unsteady if not (_is_flag(now.snapshot, store.path) or store.path in now.snapshot.floats)
+    ]
 
 
 def _is_flag(snapshot: Snapshot, path: Path) -> bool:

@@ -36,6 +36,7 @@ class Names:
     """The lines that mention each variable, attribute or string."""
     writing_lines: set[int] = dataclasses.field(default_factory=set)
     """The lines that assign to something outside the function, or call a method such as `append`."""
+    returns_none: bool = False
     is_reflective: bool = False
     """Whether it computes the names of attributes, as with `vars` or `getattr(x, name)`."""
 
@@ -63,7 +64,9 @@ def names_in(code: CodeType) -> Names:
             names.lines.setdefault(name, []).append(line)
             names.loaded.update([] if step.opname.startswith("STORE_") or step.opname == "LOAD_FAST" else [name])
         if step.opname in _ATTRIBUTE_OPS:
-            names.attributes.add(name)
+            # Every tensor's `.grad` would be guarded for `torch.func.grad`.
+            is_function = name == "grad" and instructions[position - 1].argval in ("func", "autograd")
+            names.attributes.update([] if is_function else [name])
         elif step.opname in _GLOBAL_OPS:
             names.globals[name] = None
         elif step.opname == "IMPORT_NAME":
@@ -75,5 +78,9 @@ def names_in(code: CodeType) -> Names:
             names.attributes.update([literal] if literal else [])
             names.is_reflective |= not literal
         names.is_reflective |= step.opname == "MATCH_CLASS"
+        source = instructions[position - 1] if step.opname == "RETURN_VALUE" else step
+        names.returns_none |= (
+            step.opname.startswith("RETURN_") and source.opname.endswith("CONST") and source.argval is None
+        )
     names.is_reflective |= not _REFLECTION.isdisjoint({*names.attributes, *names.globals})
     return names

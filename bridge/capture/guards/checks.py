@@ -14,8 +14,8 @@ import torch
 
 from bridge.adapters.torch_state import dict_version
 from bridge.capture.context import Asks
-from bridge.capture.guards.holders import ALL_STEP, DictHolder, FieldHolder, Holder, Path, is_same
-from bridge.capture.guards.snapshot import Snapshot
+from bridge.capture.guards.holders import ALL_STEP, FLOATS, DictHolder, FieldHolder, Holder, Path, float_tensor, is_same
+from bridge.capture.guards.snapshot import Identity, Snapshot
 
 _FLAT_CONTAINERS = (list, set, collections.deque)
 
@@ -41,6 +41,7 @@ class Guards:
         self.holders = {holder.path: holder for holder in snapshot.holders.values()}
         self.tensors = {path: x for path, x in snapshot.tensors.items() if path not in snapshot.reads.overwritten}
         """The tensors whose types the program depends on. Whoever calls it checks those."""
+        self.tensors |= {path: float_tensor(value) for path, value in snapshot.floats.items()}
         self._shared = snapshot.shared() | {snapshot.paths.get(id(holder.owner)) for holder in self.holders.values()}
         checked = [h for h in snapshot.holders.values() if (*h.path, ALL_STEP) not in snapshot.reads.unguarded]
         for holder in snapshot.holders.values():
@@ -130,12 +131,18 @@ class Guards:
         return True
 
     def _swap(self, path: Path, new: Any) -> bool:
-        """Put a tensor in the place of another, if neither has a second name or state of its own."""
+        """Take in a varying float, or one tensor for another if neither has a second name or state of its own."""
         snapshot = self.snapshot
         if path in snapshot.reads.unguarded:
             return True
+        if path in snapshot.floats and type(new) in FLOATS:
+            self.tensors = {**self.tensors, path: float_tensor(new)}
+            return True
         is_tensor = type(new) in (torch.Tensor, torch.nn.Parameter) and not vars(new) and id(new) not in snapshot.paths
-        if not is_tensor or path not in snapshot.tensors or path in self._shared or "grad" in snapshot.reads.attributes:
+        is_tensor = (
+            is_tensor and path in snapshot.tensors and Identity(snapshot.tensors[path]) not in snapshot.reads.pinned
+        )
+        if not is_tensor or path in self._shared or "grad" in snapshot.reads.attributes:
             return False
         snapshot.paths[id(new)] = snapshot.paths.pop(id(snapshot.tensors[path]))
         snapshot.tensors[path] = snapshot.objects[path] = new

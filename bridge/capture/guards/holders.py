@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import numpy as np
+import torch
 
 from bridge.graph.constants import PLAIN, plain_key
 
@@ -25,6 +26,8 @@ class Marker(enum.Enum):
 
 
 _SIMPLEST = {int, float, str, bool, type(None)}
+FLOATS = (float, np.float64)
+"""The types of the numbers that may vary without a compile."""
 ARGUMENTS: Path = (("arguments",),)
 """Starts the paths into a call's arguments."""
 ALL_STEP = ("all",)
@@ -42,6 +45,11 @@ def is_constant(value: object) -> bool:
 def constant_key(value: object) -> Hashable:
     """Equal for constants that no program can tell apart."""
     return value if type(value) is bytes else plain_key(value)
+
+
+def float_tensor(value: float) -> torch.Tensor:
+    """A varying float as a program takes it."""
+    return torch.from_numpy(np.array(value))
 
 
 def is_same(first: object, second: object) -> bool:

@@ -179,7 +179,7 @@ class Monitor:
         if id(code) not in self._started:
             self._started[id(code)] = code, scope
             if origin > Origin.FIXED or scope.get("__name__") in AUTOGRAD_MODULES:
-                used = _AUTOGRAD_QUESTIONS.keys() & {*names.attributes, *names.globals}
+                used = _AUTOGRAD_QUESTIONS.keys() & {*names.attributes, *names.globals.keys() - {"grad"}}
                 asks = max(map(_AUTOGRAD_QUESTIONS.__getitem__, used), default=Asks.NOTHING)
                 if asks > reads.asks_autograd:
                     raise AutogradQuestion(asks)
@@ -266,6 +266,13 @@ class Monitor:
                     if id(code) not in self._started and name in self.reads.attributes:
                         self._assume(code, function.__globals__)
 
+    def follow(self, names: set[str]) -> None:
+        """Guard the attributes that PyTorch would read on the program's behalf."""
+        with without_function_modes():
+            added = names - self.reads.attributes
+            self.reads.attributes |= added
+            self.snapshot.extend(added)
+
     def reach_arguments(self, call: Any) -> None:
         """Record the call's containers, so that the program's writes to them are found."""
         with without_function_modes():
@@ -283,6 +290,11 @@ class Monitor:
     def may_load(self, name: str) -> bool:
         """Whether any code that ran can read an attribute or a global of this name."""
         return any(name in names_in(code).loaded for code, _ in self._started.values())
+
+    def may_ask_for_float_type(self) -> bool:
+        """Whether any code that ran could hold `type(x) is float`, which no stand-in for a float can satisfy."""
+        started = (code for code, scope in self._started.values() if _origin(code, scope) > Origin.FIXED)
+        return any(names_in(code).globals.keys() >= {"type", "float"} for code in started)
 
     def line_of(self, path: Path, within: Iterable[types.CodeType] = ()) -> SourceLine | None:
         """The line that most likely changes what lies at `path`: the first that mentions it and writes something.

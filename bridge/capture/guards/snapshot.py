@@ -22,6 +22,7 @@ from bridge.adapters.torch_state import GLOBAL_HOOKS, MODULE_STATE, is_ordinary
 from bridge.capture.context import Asks
 from bridge.capture.guards.holders import (
     ALL_STEP,
+    FLOATS,
     ArrayHolder,
     DictHolder,
     FieldHolder,
@@ -109,20 +110,24 @@ class Reads:
     """The code of the functions that started."""
     reflected: set[Identity] = dataclasses.field(default_factory=set)
     """The classes and modules of which it may read any attribute, since it computes names."""
+    pinned: set[Identity] = dataclasses.field(default_factory=set)
+    """The objects that its graph holds on to, so that no equal one will do."""
     unguarded: frozenset[Path] = frozenset()
     """The places that it keeps changing itself, to no effect on the graph."""
     overwritten: frozenset[Path] = frozenset()
     """The tensors that it replaces without a look at them, so that their types do not matter."""
     valued: frozenset[Path] = frozenset()
     """The tensors whose values it reads into Python."""
+    varying: frozenset[Path] = frozenset()
+    """The floats that its graph takes as inputs."""
     asks_autograd: Asks = Asks.NOTHING
 
     def key(self) -> Hashable:
         """Equal for captures whose snapshots follow the same names."""
         scopes = frozenset((scope, *names) for scope, names in self.globals.items())
         roots = frozenset((path, Identity(root)) for path, root in self.roots.items())
-        sets = (frozenset(names) for names in (self.attributes, self.iterated, self.codes, self.reflected))
-        return roots, scopes, *sets, self.unguarded, self.overwritten, self.valued, self.asks_autograd
+        sets = (frozenset(names) for names in (self.attributes, self.iterated, self.codes, self.reflected, self.pinned))
+        return roots, scopes, *sets, self.unguarded, self.overwritten, self.valued, self.varying, self.asks_autograd
 
 
 @functools.lru_cache(4096)
@@ -165,7 +170,7 @@ def _entry(table: dict[type, Any], kind: type) -> Any:
 class Snapshot:
     """Everything that `reads` can name, starting from `program`.
 
-    Two snapshots with equal `reads` and `facts` differ only in their `tensors`, so one capture serves for both.
+    Two snapshots with equal `reads` and `facts` differ only in their `tensors` and `floats`: one capture serves both.
     One that is to be extended during a capture has an `on_reach`, which gets each object before its state is recorded.
     """
 
@@ -176,6 +181,7 @@ class Snapshot:
         self.paths: dict[int, Path] = {}
         """Where each object, by its id, was first found."""
         self.tensors: dict[Path, torch.Tensor] = {}
+        self.floats: dict[Path, float] = {}
         self.holders: dict[Hashable, Holder] = {}
         self._on_reach = on_reach
         self._waiting: dict[int, tuple[set[Any], Any]] = {}
@@ -187,12 +193,15 @@ class Snapshot:
 
     def reach(self, values: Iterable[tuple[Path, Any]]) -> None:
         """Record these values and all that can be named through them, depth first."""
-        pending, unguarded = [iter(values)], self.reads.unguarded
+        pending, unguarded, varying = [iter(values)], self.reads.unguarded, self.reads.varying
         while pending:
             for path, value in pending[-1]:
                 if unguarded and path in unguarded:
                     continue
-                if is_constant(value):
+                if varying and type(value) in FLOATS and path in varying:
+                    self.floats[path] = value
+                    self.facts.append((path, float))
+                elif is_constant(value):
                     self.facts.append((path, constant_key(value)))
                 elif id(value) in self.paths:
                     self.facts.append((path, ("same as", self.paths[id(value)])))
@@ -220,6 +229,8 @@ class Snapshot:
         if self._on_reach and not is_sequence:
             self._on_reach(value)
         self.objects[path], self.paths[id(value)] = value, path
+        if self.reads.pinned and Identity(value) in self.reads.pinned:
+            self.facts.append(((*path, ("pinned",)), Identity(value)))
         if is_sequence:
             return self.facts.append((path, kind))
         fact: Hashable = Identity(value) if is_opaque(kind) or _is_machinery(kind) else kind
@@ -350,11 +361,15 @@ class Snapshot:
         """A distinct name for each tensor."""
         names: dict[str, Path] = {}
         for path in self.tensors:
-            name = name_of(path)
-            while name in names or not name:
-                name += "_"
-            names[name] = path
+            names[unique_name(name_of(path), names)] = path
         return {path: name for name, path in names.items()}
+
+
+def unique_name(name: str, taken: Collection[str]) -> str:
+    """`name`, with as many underscores after it as it takes."""
+    while name in taken or not name:
+        name += "_"
+    return name
 
 
 _FUNCTION_FIELDS = {"defaults": "__defaults__", ("__kwdefaults__",): "__kwdefaults__", ("__code__",): "__code__"}

@@ -98,7 +98,7 @@ def undo(writes: Sequence[Write]) -> None:
 
 
 @contextlib.contextmanager
-def refusing_assignments() -> Iterator[None]:
+def refusing_assignments(subject: str) -> Iterator[None]:
     """Report and undo the writes of a region's rehearsal: Python runs it once, whatever happens at run time."""
     monitor: Monitor | None = context.monitor
     with without_function_modes():
@@ -112,11 +112,11 @@ def refusing_assignments() -> Iterator[None]:
         if write.module is not None and write.key in recomputed_attributes(write.module):
             continue
         if write.module is not None and (write.is_count or isinstance(write.new, torch.Tensor)):
-            cause = f"a branch or a loop body assigns to {write.name}"
+            cause = f"{subject} assigns to {write.name}"
             fix = "change a buffer in place, as with .copy_(), or return the new value"
             raise BridgeError(cause, fix=fix).at(monitor.line_of(write.path()))
         message = (
-            f"a branch or a loop body changes {write.name}. Python runs it once, at capture, whichever way the program "
+            f"{subject} changes {write.name}. Python runs it once, at capture, whichever way the program "
             "then goes, and the compiled program does not make that change; return the value from the region instead"
         )
         monitor.warnings.setdefault(message, monitor.line_of(write.path()))

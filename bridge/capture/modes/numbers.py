@@ -123,7 +123,7 @@ class Number:
         context.notes.has_numbers = True
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return self.kind
 
     @classmethod

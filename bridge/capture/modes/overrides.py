@@ -8,19 +8,22 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from bridge.adapters.torch import all_true, assert_true, python_assert
+from bridge.adapters.torch import all_true, assert_true, is_custom, is_transforming, python_assert
 from bridge.adapters.torch_autograd import set_grad_enabled
-from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS
+from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS, VMAP_MARKS
+from bridge.capture.context import MarksNeeded, context
+from bridge.capture.modes.derivatives import autograd_grad
 from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.errors import BridgeError
 from bridge.ops.effects import require
+from bridge.ops.registry import declaration_of
 
 _OWNERS = WeakTensorKeyDictionary()
 """The tensor that each `.data` was taken from."""
@@ -105,9 +108,23 @@ def _set_data(x: Tensor, new: Tensor) -> None:
         raise BridgeError(cause, fix="write x.data.copy_(new)")
 
 
-def _refuse_differentiation(*_: Any, **__: Any) -> None:
-    cause = "torch.export cannot capture a derivative that is taken inside the program"
-    raise BridgeError(cause, fix="differentiate the compiled program's results, with .backward()")
+def _refuse_backward(*_: Any, **__: Any) -> None:
+    cause = "backward() inside a program would write to .grad, which cannot be captured"
+    raise BridgeError(
+        cause, fix="use torch.autograd.grad or torch.func.grad, or call backward() on the program's result"
+    )
+
+
+def need_marks(*_: Any, **__: Any) -> NoReturn:
+    """Stop the capture, so that the next records marks. If this one does, it is inside Dynamo, and raises."""
+    if context.notes.marks_transforms:
+        cause = "a derivative or a hook cannot be captured here"
+        raise BridgeError(cause, fix="use torch.func, and `if` or bridge.cond in place of torch.cond and its kin")
+    raise MarksNeeded
+
+
+def _autograd_grad(*args: Any, **kwargs: Any) -> Any:
+    return (autograd_grad if context.notes.marks_transforms else need_marks)(*args, **kwargs)
 
 
 def _dropout(function: Callable[..., Tensor], input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
@@ -135,9 +152,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): override for name, override in _FUNCTIONS.items() for owner in (torch, Tensor)},
-    **dict.fromkeys(
-        (*DIFFERENTIATING_MARKS, torch.autograd.grad, torch.autograd.backward, Tensor.backward), _refuse_differentiation
-    ),
+    **dict.fromkeys((torch.autograd.backward, Tensor.backward), _refuse_backward),
+    **dict.fromkeys((*DIFFERENTIATING_MARKS, Tensor.register_hook), need_marks),
+    torch.autograd.grad: _autograd_grad,
     **{f: functools.partial(_dropout, f) for f in (torch.nn.functional.dropout, *_spellings("dropout"))},
     **{f: functools.partial(_on_a_copy, f) for f in (*_spellings("native_dropout"), *_spellings("channel_shuffle"))},
     python_assert: _assert,
@@ -162,5 +179,8 @@ class Overrides(TorchFunctionMode):
             if func is set_grad_enabled:
                 return self._grad_mode.switch(*args)
             self._grad_mode.before_op()
+            context.notes.has_vmap |= func is VMAP_MARKS[0]
+            if context.notes.has_vmap and is_custom(func) and is_transforming() and declaration_of(func).operands:
+                need_marks()  # PyTorch would stack the opaque values.
             func = _OVERRIDES.get(func, func)
         return func(*args, **(kwargs or {}))

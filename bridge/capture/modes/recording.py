@@ -23,7 +23,7 @@ from bridge.adapters.torch import (
 from bridge.adapters.torch_autograd import running_function
 from bridge.adapters.torch_errors import Failure, classify
 from bridge.adapters.torch_state import current_tracer, is_unchanged, read_only_values
-from bridge.adapters.torch_tracer import first_function_mode, plain_tracer
+from bridge.adapters.torch_tracer import first_function_mode, keep_first_nodes, plain_tracer
 from bridge.capture.context import Asks, Interrupt, context
 from bridge.capture.modes.counters import CounterArithmetic
 from bridge.capture.modes.deferral import Deferral
@@ -207,9 +207,6 @@ class _Locating(TorchFunctionMode):
                 monitor.resume()
 
     def _run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
-        if func is torch.Tensor.register_hook:
-            cause = "a compiled backward program cannot run a tensor's hook"
-            raise BridgeError(cause, fix="register it outside the program, on an input, a weight or a result")
         meta, where = torch.fx.traceback.get_current_meta(), context.line or user_line()
         outer = meta.get("stack_trace", "")
         if where:
@@ -256,6 +253,8 @@ def recording(fakes: Mapping[int, torch.Tensor] | None = None) -> Iterator[None]
     blocks, grad_mode = context.blocks, GradModeTracker()
     tracer = current_tracer()
     graphs = (*context.graphs, tracer.graph) if tracer else context.graphs
+    if tracer and context.notes.marks_transforms:
+        keep_first_nodes(tracer)
     can_defer = takes_shortcuts and plain_tracer() is not None
     deferral = (
         Deferral({} if fakes is None else fakes, [] if blocks is None else blocks, grad_mode) if can_defer else None

@@ -22,7 +22,7 @@ from bridge.graph.regions import region_call
 
 
 class Alias(NamedTuple):
-    """A tensor that a region made, where Python would have one of the `sources`. Holding them keeps their keys apart."""
+    """A tensor that a region made, where Python would have one of the `sources`. It holds them for their keys."""
 
     tensor: Tensor
     sources: Sequence[Tensor]

@@ -75,7 +75,7 @@ class RunTimeRange:
         """What `range` would give."""
         start, stop, step = map(_index, {1: (0, *bounds, 1), 2: (*bounds, 1)}.get(len(bounds), bounds))
         if type(step) is Number:
-            require((step != 0).tensor, "range() arg 3 must not be zero", ValueError)
+            require(step.tensor != 0, "range() arg 3 must not be zero", ValueError)
         else:
             range(0, 0, step)
         span = stop if len(bounds) == 1 else stop - start
@@ -84,7 +84,7 @@ class RunTimeRange:
 
     @staticmethod
     def after(items: Any, done: int) -> RunTimeRange | None:
-        """What is left of a `range` or an `itertools.count` after so many trips. None for other items, or if none are."""
+        """What is left of a `range` or an `itertools.count` after so many trips. None for other items, or none."""
         if type(items) is range and (rest := items[done:]):
             return RunTimeRange(rest.start, rest.step, Number(as_tensor(len(rest), torch.int64)))
         if type(items) is itertools.count:
@@ -123,7 +123,7 @@ def _extreme(is_better: Callable[[Any, Any], Any], original: Any, *args: Any, **
             best = value if test else best
         else:
             paths = [lambda x=x: x for x in (value, best)]
-            best = regions.branch(State([], (), value, best), test, *paths)  # type: ignore[arg-type]
+            best = regions.branch(State([], (), value, best), test, *paths)
     return best
 
 

@@ -56,15 +56,16 @@ def _surely_assigned(node: Any) -> Names:
 
 def _before(statements: Sequence[Any], live: Names, always: Names) -> Names:
     for node in reversed(statements):
+        marked: Any = node
         if isinstance(node, ast.If):
-            node.live = live = frozenset() if getattr(node, "is_last", False) else live
+            live = frozenset() if getattr(node, "is_last", False) else live
+            marked.live = live | always
             live = _before(node.body, live, always) | _before(node.orelse, live, always) | _read_in(node.test)
-            node.live |= always
         elif isinstance(node, LOOPS):
             head = _read_in(node.test) if isinstance(node, ast.While) else _read_in(node.target)
-            live, node.live = live.union(head, node.stops), None  # type: ignore[union-attr]
-            while node.live != live | always:
-                node.live = live | always
+            live, marked.live = live.union(head, marked.stops), None
+            while marked.live != live | always:
+                marked.live = live | always
                 live |= _before(node.body, live, always) - _surely_assigned(node)
             live |= _read_in(node.iter) if isinstance(node, ast.For) else frozenset()
         elif isinstance(node, ast.With):

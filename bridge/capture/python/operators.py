@@ -45,7 +45,7 @@ def shown(value: Any, text: str) -> Any:
 
 def not_(value: Any) -> Any:
     """`not value`."""
-    return not test if type(test := truth(value)) is bool else Number(~test)  # type: ignore[operator]
+    return not test if type(test := truth(value)) is bool else Number(~test)
 
 
 def assert_(value: Any, *message: Thunk) -> None:
@@ -53,13 +53,13 @@ def assert_(value: Any, *message: Thunk) -> None:
     if (test := truth(value)) is False:
         raise AssertionError(*(part() for part in message))
     if test is not True:
-        require(test, str(message[0]()) if message else "an assert failed", AssertionError)  # type: ignore[arg-type]
+        require(test, str(message[0]()) if message else "an assert failed", AssertionError)
 
 
 def expected(has_returned: Any) -> bool:
     """Whether a function has a result. No region can give None in its place, so at run time it must have one."""
     if type(test := truth(has_returned)) is not bool:
-        require(test, "the function ends without reaching this return, and so has no result")  # type: ignore[arg-type]
+        require(test, "the function ends without reaching this return, and so has no result")
     return test is not False
 
 
@@ -67,7 +67,7 @@ def if_(value: Any, then: Thunk, otherwise: Thunk, variables: Variables = ()) ->
     """`then() if value else otherwise()`."""
     if type(test := truth(value)) is bool:
         return then() if test else otherwise()
-    return regions.branch(State([then, otherwise], variables), test, then, otherwise)  # type: ignore[arg-type]
+    return regions.branch(State([then, otherwise], variables), test, then, otherwise)
 
 
 def _as_number(test: Any) -> Any:
@@ -79,7 +79,7 @@ def short_circuit(first: Any, second: Thunk, is_or: bool, is_test: bool) -> Any:
     if type(test := truth(first)) is bool:
         return (test if is_test else first) if test is is_or else second()
     paths: list[Thunk] = [lambda: _as_number(truth(second())), lambda: is_or] if is_test else [second, lambda: first]
-    return regions.branch(State([second], ()), test, *(paths[::-1] if is_or else paths))  # type: ignore[arg-type]
+    return regions.branch(State([second], ()), test, *(paths[::-1] if is_or else paths))
 
 
 def _goes_on(stops: Thunk) -> Any:
@@ -91,7 +91,7 @@ def _goes_on(stops: Thunk) -> Any:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    return torch.scalar_tensor(test, dtype=torch.bool) if type(test := truth(value)) is bool else test  # type: ignore[return-value]
+    return torch.scalar_tensor(test, dtype=torch.bool) if type(test := truth(value)) is bool else test
 
 
 def while_(test: Thunk, body: Thunk, stops: Thunk, variables: Variables) -> None:
@@ -110,7 +110,7 @@ def while_(test: Thunk, body: Thunk, stops: Thunk, variables: Variables) -> None
     while (first := truth(verdict())) is True:
         body()
     if first is not False:
-        regions.loop(State([test, body], variables), first, trip, is_counted=False)  # type: ignore[arg-type]
+        regions.loop(State([test, body], variables), first, trip, is_counted=False)
 
 
 def _over_range(items: RunTimeRange, body: Callable[[Any], None], stops: Thunk, variables: Variables) -> None:

@@ -1,6 +1,6 @@
 """Rewriting a function's syntax tree, so that each construct that needs a value calls one of the `operators`.
 
-A branch or a loop's body becomes a nested function that shares the variables of the original. Every node keeps its line.
+A branch or a loop's body becomes a nested function that shares the original's variables. Every node keeps its line.
 """
 
 from __future__ import annotations
@@ -146,7 +146,7 @@ class _Statements:
 
     def _nested(self, name: str, owner: ast.stmt, body: Block, *parameters: str) -> ast.stmt:
         body = [*self._declarations(self._locals(owner)), *body]
-        return ast.FunctionDef(name, _parameters(*parameters), body, [])  # type: ignore[call-overload]
+        return ast.FunctionDef(name, _parameters(*parameters), body, [])
 
     def _variables(self, node: Any) -> tuple[tuple[str, bool], ...]:
         return tuple((name, name in node.live) for name in sorted(self._locals(node)))

@@ -1,4 +1,4 @@
-"""Making explicit what `torch.vmap`, autocast and `no_grad` do to the ops that run under them.
+"""Making explicit what `torch.vmap`, autocast, `no_grad` and a checkpoint do to the ops that run under them.
 
 torch.export records only where such a mode starts and ends.
 """
@@ -17,6 +17,7 @@ from bridge.adapters.torch_modes import mode_switch
 from bridge.graph.nodes import interpret, outputs, placeholders, subgraph
 from bridge.graph.passes.manager import PatternRewriter
 from bridge.graph.tracing import call_traced
+from bridge.graph.transforms import CHECKPOINT
 
 
 def _vmapped_spans(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
@@ -45,11 +46,12 @@ class InlineModes(PatternRewriter):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.autocast, self.no_grad = [self.dtype], False
+        self.checkpoints: list[str] = []
         self.spans: dict[fx.Node, list[fx.Node]] = {}
         self.vmapped: set[fx.Node] = set()
 
     def matches(self, node: fx.Node) -> bool:
-        return bool(self.dtype or mode_switch(node.target))
+        return bool(self.dtype or mode_switch(node.target) or node.target is CHECKPOINT)
 
     def run(self, graph: fx.Graph) -> list[Any]:
         self.spans |= _vmapped_spans(graph)
@@ -66,6 +68,11 @@ class InlineModes(PatternRewriter):
     def rewrite(self, node: fx.Node) -> Any:
         if self.no_grad:
             self.origin = {**self.origin, "no_grad": True}
+        if self.checkpoints:
+            self.origin = {**self.origin, "checkpoint": self.checkpoints[0]}
+        if node.target is CHECKPOINT:
+            self.checkpoints = [*self.checkpoints, node.name] if node.args[0] else self.checkpoints[:-1]
+            return None
         if node in self.values:  # An input of a graph that is being inlined.
             return self.values[node]
         if node in self.vmapped:

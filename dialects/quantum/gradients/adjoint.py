@@ -5,12 +5,13 @@ Gates are undone on both halves, so a backward program keeps no state for them, 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from bridge import BridgeError, ext
+from dialects.quantum.gradients import differentiable as higher_order
 from dialects.quantum.ir import ops, validation
 from dialects.quantum.ir.definition import define
 from dialects.quantum.ir.register import PAIR, REGISTER
@@ -20,7 +21,8 @@ quantum = torch.ops.quantum
 
 RANDOM_OUTCOME = (
     "the gradient through a random measurement is that of the result given the outcomes that were drawn; "
-    "it leaves out how their chances change, so its mean need not be the gradient of the mean"
+    "it leaves out how their chances change, so its mean need not be the gradient of the mean. "
+    "qu.average gives that"
 )
 
 
@@ -43,9 +45,26 @@ def _fake_sum(pair: Tensor, other: Tensor) -> Tensor:
 define("start_pair(Tensor amplitudes) -> Tensor", _fake_pair, returns=PAIR)
 define("add_pairs(Tensor pair, Tensor other) -> Tensor", _fake_sum, returns=PAIR)
 define("clone_pair", lambda pair: torch.empty_like(pair), returns=PAIR, consumes=False)
-ext.register_opaque_gradient(
-    REGISTER, ext.OpaqueGradient(ops.state, ops.load, quantum.start_pair.default, quantum.add_pairs.default)
-)
+
+
+def _start_pair(amplitudes: Tensor) -> Tensor:
+    return (higher_order.start_pair if ext.is_creating_graph() else quantum.start_pair.default)(amplitudes)
+
+
+def _add_pairs(pair: Tensor, other: Tensor) -> Tensor:
+    return (higher_order.add_pairs if ext.is_creating_graph() else quantum.add_pairs.default)(pair, other)
+
+
+ext.register_opaque_gradient(REGISTER, ext.OpaqueGradient(ops.state, ops.load, _start_pair, _add_pairs))
+
+
+def _register(op: Any, rule: Callable[..., Any], **options: Any) -> None:
+    """`rule` serves unless the gradient is differentiated again."""
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (higher_order.RULES[op] if ext.is_creating_graph() else rule)(*args, **kwargs)
+
+    ext.register_gradient(op, either, **options)
 
 
 def _define_backward(name: str, parameters: str, differentiable: Sequence[str], *, is_readout: bool = False) -> None:
@@ -78,7 +97,7 @@ def _define_backward(name: str, parameters: str, differentiable: Sequence[str], 
         )
         return dict(zip(("q", *differentiable), found if differentiable else [found], strict=True))
 
-    ext.register_gradient(forward, rule)
+    _register(forward, rule)
 
 
 for _name, (_parameters, _) in ops.UNITARIES.items():
@@ -89,6 +108,7 @@ _define_backward("prepare", "Tensor amplitudes, SymInt[] wires", ["amplitudes"])
 _define_backward("expval", "Tensor coefficients, str[] words", ["coefficients"], is_readout=True)
 _define_backward("var", "Tensor coefficients, str[] words", ["coefficients"], is_readout=True)
 _define_backward("expval_z", "SymInt[] wires", [], is_readout=True)
+_define_backward("paulis", "str[] words, SymInt[] wires", [], is_readout=True)
 _define_backward("probs", "SymInt[]? wires=None", [], is_readout=True)
 _define_backward("state", "", [], is_readout=True)
 
@@ -112,11 +132,10 @@ def _through_measure(cotangents: Any, results: Any, q: ext.OpaqueOperand, wire: 
     return {"q": quantum.measure_backward.default(cotangents[0], q.saved, results[1], wire, reset)}
 
 
-ext.register_gradient(
-    ops.measure, _through_measure, caveat=lambda postselect, **_: RANDOM_OUTCOME if postselect is None else None
-)
-ext.register_gradient(
+_register(ops.measure, _through_measure, caveat=lambda postselect, **_: RANDOM_OUTCOME if postselect is None else None)
+_register(
     ops.load, lambda cotangents, results, amplitudes: {"amplitudes": quantum.read_cotangent.default(cotangents[0])}
 )
+ext.register_gradient(ops.pauli_sum, higher_order.through_pauli_sum)
 for _op in (ops.sample, ops.counts):
     ext.register_gradient(_op, lambda *_, **__: {}, caveat=lambda **_: validation.NO_GRADIENT_OF_DRAWS)

@@ -17,6 +17,9 @@ Kernel = Callable[..., Any]
 EAGER_KERNELS: dict[Any, Kernel] = {}
 """Filled by `reference`. An op that has none occurs only inside compiled programs."""
 
+DEFINED: dict[Any, ext.OpaqueType | None] = {}
+"""Each op, with the type of its first result if that is opaque."""
+
 _FAKE_KERNELS: dict[Any, Kernel] = {}
 _OPAQUE_NAMES = {"q": REGISTER, "pair": PAIR, "other": PAIR}
 
@@ -58,7 +61,7 @@ def define(schema: str, fake: Kernel, *, returns: ext.OpaqueType | None = None, 
             raise BridgeError(cause, fix="call the dialect's functions, with bridge.cond in place of torch.cond")
         return run_eagerly(op, ext.bind(op, args, kwargs))
 
-    _FAKE_KERNELS[op] = fake
+    _FAKE_KERNELS[op], DEFINED[op] = fake, returns
     LIBRARY.impl(name, eager_kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(op, lambda *args, **kwargs: fake(**ext.bind(op, args, kwargs)), lib=LIBRARY)
     ext.declare_op(

@@ -115,6 +115,22 @@ def _fake_over_wires(shape: Callable[[int, Any], Sequence[int]], dtype: torch.dt
     return fake
 
 
+def _fake_paulis(q: Tensor, words: Sequence[str], wires: Wires) -> Tensor:
+    validation.wires(Layout.of(q), wires)
+    for word in words or [""]:
+        validation.word(word, len(wires))
+        if any(letter in "XY" and not isinstance(wire, int) for letter, wire in zip(word, wires, strict=True)):
+            raise BridgeError("a wire that is known only at run time takes the letters I and Z alone")
+    return _fake_result(q, len(words))
+
+
+def _fake_pauli_sum(q: Tensor, weights: Tensor, words: Sequence[str], wires: Wires) -> Tensor:
+    validation.batched(
+        Layout.of(q), "the list of weights", weights, _fake_paulis(q, words, wires).shape[-1:], is_real=True
+    )
+    return fake_state(q)
+
+
 def fake_state(q: Tensor) -> Tensor:
     return _fake_result(q, validation.outcomes(Layout.of(q).qubits), dtype=Layout.of(q).dtype)
 
@@ -157,6 +173,10 @@ shot_count = define("shot_count(int count) -> Tensor", lambda count: torch.empty
 expval = _readout("expval(Tensor q, Tensor? coefficients, str[] words, int? shots=None) -> Tensor", _fake_moment)
 var = _readout("var(Tensor q, Tensor? coefficients, str[] words) -> Tensor", _fake_moment)
 state = _readout("state(Tensor q) -> Tensor", fake_state)
+paulis = _readout("paulis(Tensor q, str[] words, SymInt[] wires) -> Tensor", _fake_paulis)
+"""⟨P⟩ for each of the words over `wires`. With `pauli_sum`, it serves the derivatives beyond the first."""
+pauli_sum = _readout("pauli_sum(Tensor q, Tensor weights, str[] words, SymInt[] wires) -> Tensor", _fake_pauli_sum)
+"""The amplitudes of Σ weight P |state⟩."""
 expval_z = _readout(
     "expval_z(Tensor q, SymInt[] wires, int? shots=None) -> Tensor", _fake_over_wires(lambda count, shots: [count])
 )

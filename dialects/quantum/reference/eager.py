@@ -47,22 +47,42 @@ def _regrouping(batch: tuple[int, ...], size: int, wires: tuple[int, ...]) -> tu
     return shape, order, [shape[dim] for dim in order], list(map(order.index, range(len(order))))
 
 
+def _places(size: int, wires: Wires) -> Tensor:
+    """Where each amplitude goes if `wires` come first. Some are symbolic: a compiled gradient is being traced."""
+    rest, outcome, removed = torch.arange(size), torch.zeros((), dtype=torch.int64), list[Tensor]()
+    for wire in wires:
+        bit = size.bit_length() - 2 - torch.scalar_tensor(wire, dtype=torch.int64)
+        shift = bit - sum((other < bit).long() for other in removed)
+        outcome, rest = 2 * outcome + (rest >> shift & 1), rest - ((rest >> shift) - (rest >> (shift + 1)) << shift)
+        removed.append(bit)
+    return outcome * (size >> len(wires)) + rest
+
+
+def _are_fixed(wires: Wires) -> bool:
+    return torch.SymInt not in map(type, wires)
+
+
 def _grouped(state: Tensor, wires: Wires) -> Tensor:
     """Shape (*batch, outcome of `wires`, outcome of the others)."""
     *batch, size = state.shape
+    if not _are_fixed(wires):
+        return torch.zeros_like(state).index_add(-1, _places(size, wires), state).unflatten(-1, (2 ** len(wires), -1))
     shape, order, _, _ = _regrouping(tuple(batch), size, tuple(wires))
     return state.reshape(*shape).permute(*order).reshape(*batch, 2 ** len(wires), size >> len(wires))
 
 
 def _ungrouped(groups: Tensor, wires: Wires) -> Tensor:
     *batch, rows, columns = groups.shape
+    if not _are_fixed(wires):
+        return groups.flatten(-2).index_select(-1, _places(rows * columns, wires))
     _, _, shape, order = _regrouping(tuple(batch), rows * columns, tuple(wires))
     return groups.reshape(*shape).permute(*order).reshape(*batch, rows * columns)
 
 
 def _times(state: Tensor, matrix: Tensor, wires: Wires, controls: Wires = ()) -> Tensor:
     matrix = matrix if matrix.dtype is state.dtype else matrix.to(state.dtype)
-    if state.ndim == len(wires) == 1 and not controls:  # The usual gate needs no regrouping, which copies twice.
+    # The usual gate needs no regrouping, which copies twice.
+    if state.ndim == len(wires) == 1 and not controls and _are_fixed(wires):
         pairs = state.reshape(before := 2 ** wires[0], 2, -1)
         return matrix.expand(before, 2, 2).bmm(pairs).view(-1)
     groups, size = _grouped(state, [*controls, *wires]), 2 ** len(wires)

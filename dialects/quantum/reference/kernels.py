@@ -28,7 +28,7 @@ def _implement(op: Any, kernel: Kernel, formula: Kernel | None = None) -> None:
 
 
 def _require(holds: Tensor, cause: str, fix: str) -> None:
-    if not holds.all():
+    if not torch.func.debug_unwrap(holds).all():  # Under vmap, for every member.
         raise ext.bridge_error_like(ValueError)(cause, fix=fix)
 
 

@@ -16,6 +16,7 @@ from dialects.quantum.ir.gates import GATES
 from dialects.quantum.simulators.forward import (
     checked_wires,
     collapse_step,
+    terms_over,
     weights_of,
     wires_or_all,
     with_batch_dim,
@@ -103,6 +104,12 @@ def _expval(
 @rule("expval_z_backward")
 def _expval_z(ctx: LoweringContext, pair: PendingRegister, cotangent: Tensor, wires: Sequence[Wire]) -> PendingRegister:
     pair.build().add_paulis(z_terms(pair.checked(wires)), 2 * pair.per_copy(cotangent, 1))
+    return pair
+
+
+@rule("paulis_backward")
+def _paulis(ctx: LoweringContext, pair: PendingRegister, cotangent: Tensor, words: Any, wires: Any) -> PendingRegister:
+    pair.build().add_paulis(terms_over(pair, words, wires), 2 * pair.per_copy(cotangent, 1))
     return pair
 
 

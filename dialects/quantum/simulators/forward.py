@@ -12,7 +12,7 @@ from dialects.quantum.ir import validation
 from dialects.quantum.ir.checks import Wire, check_isometry
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.simulators.lowering import LoweringContext, PendingRegister, rule
-from dialects.quantum.simulators.simulator import Pauli, Tensor, conjugate_transpose
+from dialects.quantum.simulators.simulator import COTANGENT, Pauli, Tensor, conjugate_transpose
 from dialects.quantum.simulators.steps import Step, steps_of
 from dialects.quantum.simulators.variance import Variance
 
@@ -137,6 +137,26 @@ def _expval_z(ctx: LoweringContext, q: PendingRegister, wires: Sequence[Wire], s
         return q.flushed().paulis(z_terms(q.checked(wires)))
     bits, total = _bits(q, shots, wires)
     return _unless_nan(1 - 2 * hlo.reduce("add", hlo.convert(bits, torch.float64), [1]) / shots, total)
+
+
+def terms_over(q: PendingRegister, words: Sequence[str], wires: Sequence[Wire]) -> list[Pauli]:
+    """A failed check may leave one wire twice, which only changes which bits of the index give the sign."""
+    safe = [given if isinstance(given, int) else wire for given, wire in zip(wires, q.checked(wires), strict=True)]
+    return [Pauli.of(word, safe) for word in words]
+
+
+@rule("paulis")
+def _paulis(ctx: LoweringContext, q: PendingRegister, words: Sequence[str], wires: Sequence[Wire]) -> Tensor:
+    return q.flushed().paulis(terms_over(q, words, wires))
+
+
+@rule("pauli_sum")
+def _pauli_sum(ctx: LoweringContext, q: PendingRegister, weights: Tensor, words: Any, wires: Any) -> Tensor:
+    pair = ctx.make(q.layout, 2)
+    pair.allocate()
+    pair.write(q.flushed().read())
+    pair.add_paulis(terms_over(q, words, wires), weights_of(q, weights, len(words)))
+    return pair.read(COTANGENT)
 
 
 @rule("var")

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from bridge import hlo
 from bridge.ext import ir
@@ -33,8 +34,10 @@ class Pauli:
     ys: int
 
     @staticmethod
-    def of(word: str) -> Pauli:
-        flips, signs = (sum(1 << w for w, letter in enumerate(word) if letter in letters) for letters in ("XY", "YZ"))
+    def of(word: str, wires: Sequence[Any] | None = None) -> Pauli:
+        """The word over `wires`, or over all. Those under an X or a Y are ints."""
+        placed = list(zip(range(len(word)) if wires is None else wires, word, strict=True))
+        flips, signs = (sum(1 << w for w, letter in placed if letter in letters) for letters in ("XY", "YZ"))
         return Pauli(flips, signs, word.count("Y"))
 
 

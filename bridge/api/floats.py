@@ -1,0 +1,54 @@
+"""Which floats of a callable's arguments and state are inputs of its programs, rather than constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from bridge.api.cache import Call, Found
+from bridge.capture.convention import named_leaves, signature_of
+from bridge.capture.guards.assumptions import VaryingFloat
+from bridge.capture.guards.checks import Guards
+from bridge.capture.guards.holders import FLOATS, SetHolder, float_tensor, name_of
+from bridge.capture.modes.numbers import ValueNeededError
+
+
+class VaryingFloats:
+    """A float is a constant until its change causes a compile, and again once the program needs its value."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.changed: set[str] = set()
+        """The names of all that has caused a compile."""
+        self._needed: set[str] = set()
+        self.positions: dict[Hashable, list[int]] = {}
+        """For each structure of arguments, the leaves that vary."""
+
+    def _candidates(self, call: Call, guards: Guards | None) -> Iterator[tuple[str, Any, Any, Any]]:
+        for position, (name, leaf) in enumerate(named_leaves(signature_of(self._function), *call[:2]).items()):
+            yield name, None, position, leaf
+        for holder in guards.holders.values() if guards else ():
+            for position, (key, value) in enumerate(holder.contents.items() if type(holder) is not SetHolder else ()):
+                if type(value) in FLOATS:
+                    yield name_of(holder.path_to(key, position)), holder, key, value
+
+    def capture(self, call: Call, guards: Guards | None, attempt: Callable[[Call, list[VaryingFloat]], Found]) -> Found:
+        """Make an `attempt` with as many of the floats that have changed as the program can take as inputs."""
+        names = self.changed - self._needed
+        candidates = (
+            [x for x in self._candidates(call, guards) if x[0] in names and type(x[3]) in FLOATS] if names else []
+        )
+        floats = [VaryingFloat(name, holder, key, float_tensor(value)) for name, holder, key, value in candidates]
+        while True:
+            positions = {call.spec: [x.key for x in floats if x.holder is None]}
+            try:
+                found = attempt(Call.of(call.args, call.kwargs, positions), floats)
+                break
+            except Exception as error:  # If the fault is the program's own, it comes again without the floats.
+                if not floats:
+                    raise
+                needed = error.floats if isinstance(error, ValueNeededError) else None
+                floats = [x for x in floats if needed and x.name not in needed]
+        self._needed |= {name for name, *_ in candidates} - {x.name for x in floats}
+        self.positions = {spec: marked for spec, marked in (self.positions | positions).items() if marked}
+        return found
