@@ -35,7 +35,7 @@ from bridge.lowering.stages import Stages
 from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import graph_parameters, parameters_of
-from bridge.saving.programs import Saved, write_program
+from bridge.saving.programs import Saved, SavedGradient, Wiring, write_program
 from bridge.support.files import write_atomically
 from bridge.targets import Target, resolve_target
 
@@ -141,14 +141,40 @@ class Exported:
             weight_files.inline_arguments(module, [p.name for p in self.parameters], tensors)
             return Exported(module, Convention.positional([], self.convention.results), self._options)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, gradients: bool = False) -> None:
         """Write the program and its weights to one file, for `bridge.load`.
 
+        With `gradients`, the loaded program has first derivatives in its inputs and in the weights that require one.
         Raises `BridgeError`, and leaves an existing file as it was, if the program or the file cannot be written.
         """
         with mlir_context():
             own = self._with_constant_floats() or self
-            write_program(os.fsdecode(path), Saved(own._stages.module("optimized"), own.convention, own.weights))
+            gradient = own._saved_gradient() if gradients else None
+            write_program(os.fsdecode(path), dataclasses.replace(own._saved(), gradient=gradient))
+
+    def _saved(self) -> Saved:
+        return Saved(self._stages.module("optimized"), self.convention, self.weights)
+
+    def _saved_gradient(self) -> SavedGradient:
+        """For all inputs of floating type, or for none if one of those has no gradient."""
+        trained = [weight.requires_grad for weight in self.weights.values()]
+        inputs = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters if not p.is_weight]
+        try:
+            return self._saved_gradient_for([*inputs, *trained])
+        except BridgeError:
+            if not any(trained):
+                raise
+            return self._saved_gradient_for([*[False] * len(inputs), *trained])
+
+    def _saved_gradient_for(self, wanted: Sequence[bool]) -> SavedGradient:
+        derivative = self.differentiate(wanted)
+        is_active, saved_inputs, _ = derivative.layout()
+        found, backward = derivative.backward_for(tuple(is_active))  # type: ignore[misc]
+        positions = ([k for k, flag in enumerate(flags) if flag] for flags in (wanted, is_active))
+        wiring = Wiring(*positions, list(saved_inputs), found.reads, found.gives, list(found.caveats))  # type: ignore[call-arg]
+        return SavedGradient(
+            dataclasses.replace(derivative.forward._saved(), weights=self.weights), backward._saved(), wiring
+        )
 
     def write_mlir(
         self,
@@ -209,6 +235,10 @@ class Exported:
     def is_differentiable(self) -> bool:
         """Whether it has the graph that gradients are made from. A program that was read from IR has none."""
         return self._captured is not None
+
+    def gradients_to_build(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
+        """The arguments to `differentiate` for, if a call wants the gradients of these."""
+        return wanted
 
     def differentiate(self, wanted: Sequence[bool] | None = None) -> Derivative[Exported]:
         """The `forward` and `backward` programs for the gradients of all of `main`'s arguments, or those `wanted`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -17,7 +18,7 @@ from bridge.autodiff.programs import Backward, JointGraph
 from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template
 from bridge.errors import BridgeError, GradientWarning, bridge_error_like, warn
-from bridge.graph.nodes import example, outputs
+from bridge.graph.nodes import outputs
 from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.ir.context import mlir_context
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
@@ -39,6 +40,7 @@ class Compilable(Protocol):
     def mlir(self, stage: str = ...) -> str: ...
     def note_floats(self, operands: Sequence[torch.Tensor]) -> None: ...
     def differentiate(self, wanted: Sequence[bool]) -> Derivative: ...
+    def gradients_to_build(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]: ...
     def packed_for(self, target: Any) -> Compilable: ...
     def transformed(self, target: Any, plain: Any) -> Transformed: ...
     def compile(self, target: Any, *, quiet: bool = ...) -> Any: ...
@@ -93,6 +95,15 @@ class Derivative(Generic[ExportedT]):
             Captured(backward.graph, Convention.positional(names, _tuple_of(len(backward.gives))), {}, [], None)
         )
 
+    def layout(self) -> tuple[Sequence[bool], Sequence[int], tuple[bool, ...]]:
+        """Which results depend on a wanted input, which inputs are saved, and which results have a gradient."""
+        return self.split.is_active, self.split.saved_inputs, self.split.complete
+
+    def backward_for(self, given: tuple[bool, ...]) -> tuple[Backward, ExportedT] | None:
+        """The program for cotangents of the results that `given` marks; None if they need other tensors saved."""
+        self.require(given)
+        return (found, self.export(found)) if (found := self.split.backward(given)) else None
+
     def require(self, given: Sequence[bool]) -> None:
         """Raise `BridgeError` if one of the results that `given` marks has no gradient."""
         refusals = [error for position, error in self.split.refusals.items() if given[position]]
@@ -111,20 +122,18 @@ class _CompiledDerivative:
     """A `Derivative` for one target."""
 
     def __init__(self, derivative: Derivative, target: Any, transformed: Transformed, written: Sequence[int]) -> None:
-        self.derivative, self.split, self.target = derivative, derivative.split, target
-        self.transformed, self.written = transformed, written
+        self.derivative, self.target, self.transformed, self.written = derivative, target, transformed, written
+        self.is_active, self.saved_inputs, self.complete = derivative.layout()
         self.forward = derivative.forward.compile(target, quiet=True).executable
-        self.fakes = example(outputs(self.split.forward))[: len(self.split.is_active)]
         self._backwards: dict[tuple[bool, ...], tuple[Backward, Any] | None] = {}
 
     def backward(self, given: tuple[bool, ...]) -> tuple[Backward, Any] | None:
-        """The program for cotangents of the results that `given` marks; None if they need other tensors saved."""
+        """`Derivative.backward_for`, compiled."""
         if given not in self._backwards:
             with mlir_context():
-                self.derivative.require(given)
-                found = self.split.backward(given)
-                self._backwards[given] = (found, self.derivative.export(found).compile(self.target)) if found else None
-            for message, where in found.caveats.items() if found else ():
+                found = self.derivative.backward_for(given)
+                self._backwards[given] = found and (found[0], found[1].compile(self.target))
+            for message, where in found[0].caveats.items() if found else ():
                 warn(message, GradientWarning, where)
         return self._backwards[given]
 
@@ -135,14 +144,13 @@ class _CompiledCall(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, compiled: _CompiledDerivative, *tensors: torch.Tensor) -> Any:
         context.compiled, context.seed = compiled, new_seed() if compiled.forward.draws else None
-        split, results = compiled.split, compiled.forward(tensors, context.seed)
-        count = len(split.is_active)
+        results, count = compiled.forward(tensors, context.seed), len(compiled.is_active)
         # Only a second derivative needs them all, so a later change of one is no error yet.
         context.inputs = [x.detach().clone() if k in compiled.written else x for k, x in enumerate(tensors)]
         context.versions = list(map(version_of, context.inputs))
         context.set_materialize_grads(False)
-        context.save_for_backward(*(tensors[position] for position in split.saved_inputs), *results[count:])
-        constants = (y for y, flag in zip(results, split.is_active, strict=False) if not flag and torch.is_tensor(y))
+        context.save_for_backward(*(tensors[position] for position in compiled.saved_inputs), *results[count:])
+        constants = (y for y, flag in zip(results, compiled.is_active, strict=False) if not flag and torch.is_tensor(y))
         context.mark_non_differentiable(*constants)
         return tuple(results[:count])
 
@@ -160,16 +168,17 @@ class _CompiledCall(torch.autograd.Function):
                 cause = "an input of the program has been changed in place, and a gradient of this kind needs them all"
                 raise bridge_error_like(RuntimeError)(cause, fix="change a .clone() of it")
             return None, *compiled.transformed.vjp(tensors, context.seed, wanted, cotangents)
-        given = tuple(flag and y is not None for y, flag in zip(cotangents, compiled.split.is_active, strict=True))
+        given = tuple(flag and y is not None for y, flag in zip(cotangents, compiled.is_active, strict=True))
         found = compiled.backward(given)
         if found is None:  # Those results alone would need other tensors saved.
-            given = compiled.split.complete
+            given = compiled.complete
             found = compiled.backward(given)
         assert found is not None
         (backward, program), saved = found, context.saved_tensors
         inputs = [saved[position] for position in backward.reads]
-        for cotangent, fake, flag in zip(cotangents, compiled.fakes, given, strict=True):
-            inputs += [torch.zeros(fake.shape, dtype=fake.dtype) if cotangent is None else cotangent] if flag else []
+        for cotangent in itertools.compress(cotangents, given):
+            slot = program.executable.parameters[len(inputs)]
+            inputs.append(torch.zeros(slot.shape, dtype=slot.dtype) if cotangent is None else cotangent)
         # A region is run again here, with the seed that it had; but a PyTorch kernel draws from torch's generator.
         before = torch.get_rng_state() if program.callbacks else None
         for position, gradient in zip(backward.gives, program.executable(inputs, NO_SEED), strict=True):
@@ -188,7 +197,9 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
-        raise BridgeError("a program read from IR has no gradient", fix="compile it from its Python source")
+        raise BridgeError(
+            "a program read from IR has no gradient", fix="compile it from Python, or save it with gradients=True"
+        )
 
 
 class Constant(torch.autograd.Function):
@@ -239,8 +250,8 @@ class Gradients:
         """Run it on tensors that may carry tangents, or belong to a transform of `torch.func`."""
         with mlir_context(), outside_transforms():
             has_seed = self._plain.draws
-        # `vmap` draws one seed, or one for each member, or refuses, as its `randomness` says.
-        seed = torch.randint(2**63 - 1, (), device="cpu") if has_seed else None
+        # The value of `new_seed`, but `vmap` can draw one for each member, as its `randomness` says.
+        seed = torch.randint(-(2**62), 2**62, (), device="cpu") + 2**62 if has_seed else None
         given = [x.clone() if k in self._written else x for k, x in enumerate(tensors)]
         results = list(self._transformed(given, seed))
         if self._written:
@@ -250,7 +261,7 @@ class Gradients:
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
         if not self._exported.is_differentiable:
             return _NoGradient.apply(self._plain(tensors), *tensors)
-        wanted = tuple(tensor.requires_grad for tensor in tensors)
+        wanted = self._exported.gradients_to_build(tuple(tensor.requires_grad for tensor in tensors))
         compiled, self._latest = self.compiled_for(wanted), wanted
         if not self._written:
             return _CompiledCall.apply(compiled, *tensors)

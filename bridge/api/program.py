@@ -78,6 +78,10 @@ class Program(Generic[ExportedT]):
 
         return run
 
+    def parameters(self) -> list[torch.Tensor]:
+        """The weights that require a gradient, for an optimizer."""
+        return [weight for weight in self.exported.weights.values() if weight.requires_grad]
+
     @property
     def backward(self) -> ExportedT:
         """The backward program of the latest call that wanted gradients. Raises `BridgeError` if none has."""

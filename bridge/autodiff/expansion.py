@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from bridge.adapters.torch import is_custom
+from bridge.adapters.torch import OpOverload, is_custom
 from bridge.autodiff.activity import Activity
 from bridge.autodiff.batching import expand_vmap, refuse_draws
 from bridge.autodiff.caveats import find_caveats
-from bridge.autodiff.randomness import DETERMINISTIC, GET_STATE, SET_STATE
+from bridge.autodiff.randomness import DETERMINISTIC, GET_STATE, SET_STATE, draws
 from bridge.autodiff.rules import creating_graph
 from bridge.autodiff.scopes import Scope, live_nodes
 from bridge.autodiff.tape import Tape
@@ -155,6 +155,9 @@ class _Expander:
                 graph = self._vjp(mark, creates_graph) if mark.target is VJP else expand_vmap(mark)
             except BridgeError as error:
                 raise error.at(mark.meta.get("line")) from error.__cause__
+        for node in reversed(graph.nodes):
+            if not node.users and _is_pure(node):  # Such as a first derivative that only leads to the second.
+                graph.erase_node(node)
         return graph
 
     def _vjp(self, mark: Any, creates_graph: bool) -> fx.Graph:
@@ -203,6 +206,15 @@ class _Expander:
         for rewrite in gradient_rewrites(self.method):
             graph = rewrite(graph, wanted)
         return decompose(graph, DETERMINISTIC)
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """Whether it only computes a value: by an op of PyTorch's, or by looking at an opaque one."""
+    if node.op != "call_function" or draws(node) or example(node) is None:
+        return False
+    if is_custom(node.target):
+        return not declaration_of(node.target).consumes
+    return isinstance(node.target, OpOverload) or node.target is operator.getitem
 
 
 def _makes_opaque(node: fx.Node) -> bool:

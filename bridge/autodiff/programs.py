@@ -14,14 +14,14 @@ from torch import fx
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.autodiff.activity import Activity
 from bridge.autodiff.caveats import Caveats, find_caveats
-from bridge.autodiff.randomness import DETERMINISTIC, draws
+from bridge.autodiff.checkpoints import extract_with_late_checkpoints, is_checkpointed
+from bridge.autodiff.randomness import DETERMINISTIC
 from bridge.autodiff.scopes import Scope, live_nodes
 from bridge.autodiff.tape import Tape
 from bridge.errors import BridgeError
 from bridge.graph.nodes import example, extract, outputs, placeholders
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.manager import current_observer, observed
-from bridge.ops.registry import declaration_of
 
 _SMALL = 1024
 
@@ -108,23 +108,11 @@ class JointGraph:
         needed, saved = set(filter(None, gradients)), []
         for node in reversed(self._scope.graph.nodes):
             if node in needed:
-                if node in self._forward and not (_is_cheaper_to_repeat(node) or self._is_checkpointed(node)):
+                if node in self._forward and not (_is_cheaper_to_repeat(node) or is_checkpointed(node, self._forward)):
                     saved.append(node)
                 else:
                     needed.update(node.all_input_nodes)
         return saved[::-1], [node for node in self._scope.graph.nodes if node in needed]
-
-    def _is_checkpointed(self, node: fx.Node) -> bool:
-        """Whether a value stays inside one checkpoint, and can be computed again. Draws and opaque values cannot."""
-        call, segment = (
-            node.all_input_nodes[0] if node.target is operator.getitem else node,
-            node.meta.get("checkpoint"),
-        )
-        if segment is None or not isinstance(call.target, OpOverload) or draws(call):
-            return False
-        if is_custom(call.target) and (declaration_of(call.target).operands or declaration_of(call.target).results):
-            return False
-        return all(user.meta.get("checkpoint") == segment for user in node.users if user in self._forward)
 
     def _forward_graph(self, results: list[Any]) -> fx.Graph:
         """The forward program: all of the original, effects included, but only those saves that are used."""
@@ -138,7 +126,11 @@ class JointGraph:
         if not set(frontier) <= set(self._saved):
             return None
         gives = [position for position, gradient in enumerate(gradients) if gradient is not None]
-        graph = extract(nodes, [*frontier, *filter(None, cotangents)], list(filter(None, gradients)))
+        cotangents, gradients = list(filter(None, cotangents)), list(filter(None, gradients))
+        if any(node.meta.get("checkpoint") for node in nodes):
+            graph = extract_with_late_checkpoints(nodes, frontier, cotangents, gradients, self._forward)
+        else:
+            graph = extract(nodes, [*frontier, *cotangents], gradients)
         self._observe("backward", graph)
         results = itertools.compress(outputs(self._tape.graph), given)
         caveats = dict(find_caveats(self._tape.graph, self._tape.activities, results))

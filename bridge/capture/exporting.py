@@ -227,7 +227,7 @@ class _Capture:
 
     def _explain_refusal(self, node: torch.fx.Node) -> None:
         for function, reason in self._refused.items():
-            if node.meta.get("autograd_function") in (base.__name__ for base in function.__mro__):
+            if node.meta.get("autograd_function") in [base.__name__ for base in function.__mro__]:
                 node.meta["autograd_function"] = f"{function.__name__} ({reason})"
 
     def _adopt(self, exported: torch.export.ExportedProgram, snapshot: Snapshot) -> Captured:

@@ -127,8 +127,10 @@ def export(arguments: argparse.Namespace) -> None:
         if arguments.stage != "hybrid" or arguments.weights or arguments.locations or arguments.elide is not None:
             cause = "a saved program has one form, with its weights inside"
             raise BridgeError(cause, fix="leave out --stage, --weights, --locations and --elide")
-        program.save(arguments.output)
+        program.save(arguments.output, gradients=arguments.gradients)
         return
+    if arguments.gradients:
+        raise BridgeError("only a saved program holds gradients", fix=f"add -o FILE{_SAVED}, or use --backward")
     printing = {"locations": arguments.locations, "elide": arguments.elide}
     if arguments.output not in (None, "-"):
         is_device = os.path.exists(arguments.output) and not os.path.isfile(arguments.output)

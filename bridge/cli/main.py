@@ -73,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
         choices=("file", "inline", "arguments"),
         help="put the weights in a safetensors file beside the output (the default with -o), in the IR, or nowhere",
     )
+    export.add_argument("--gradients", action="store_true", help="save the gradient too, so that the program trains")
     export.add_argument("--bind", action="store_true", help="make the inputs' values and the weights constants")
     export.add_argument("--backward", action="store_true", help="the program that gives the gradients of its inputs")
     _add_passes(export)

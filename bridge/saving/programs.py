@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.metadata
 from collections.abc import Mapping
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -30,6 +31,7 @@ from bridge.saving.values import MalformedError
 from bridge.saving.verification import verify_program
 
 _MAIN = "main"  # The entry that `load` returns.
+_FORWARD, _BACKWARD = "forward", "backward"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,31 @@ class Saved:
     module: ir.Operation
     convention: Convention
     weights: Mapping[str, torch.Tensor]
+    gradient: SavedGradient | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Wiring:
+    """How a forward and a backward program make a gradient. All but `warnings` are positions."""
+
+    wanted: list[int]
+    """The arguments of the program that may ask for a gradient."""
+    active: list[int]
+    """The forward results whose cotangents the backward program takes, after the saved tensors."""
+    saved_inputs: list[int]
+    """The arguments that are saved. The forward results beyond the program's own follow them."""
+    reads: list[int]
+    """The saved tensors that the backward program takes."""
+    gives: list[int]
+    """The arguments whose gradients it returns."""
+    warnings: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedGradient:
+    forward: Saved
+    backward: Saved
+    wiring: Wiring
 
 
 def _custom_call(module: ir.Operation) -> str | None:
@@ -46,14 +73,13 @@ def _custom_call(module: ir.Operation) -> str | None:
     return next((op.attributes["call_target_name"].value for op in found), None)
 
 
-def write_program(path: str, program: Saved) -> None:
-    """Save a program whose module is at the `optimized` stage. Whatever `read_program` would refuse is refused now."""
+def _portable(program: Saved) -> ir.Operation:
+    """The module as it is stored, but not yet encoded."""
     module = with_classical_lowered(program.module)
     if target := _custom_call(module):
         cause = f"the program needs the custom call {target}, and a saved program cannot name native code"
         raise BridgeError(cause, fix="give that op a rule in torch ops with @bridge.register_lowering")
     run_passes(module, ["strip-debuginfo"])  # The file should not tell where its source was.
-    dialects = [dialect.name for dialect in dialects_of(module)]
     if not any(definition_named(op.name) and op.name not in EFFECTS for op in walk(module)):
         module = Pipeline().lowered(module, native=False)
     elif signature.size_rules(module):
@@ -61,16 +87,27 @@ def write_program(path: str, program: Saved) -> None:
     verify_program(module)
     _forget_lines_of_checks(module)
     tensors.require_storable(program.weights, parameters_of(module))
-    described = describe_convention(program.convention, signature.count_returned(module))
-    manifest = {
-        "producer": f"hlo-bridge {importlib.metadata.version('hlo-bridge')}",
-        "requires": [],
-        "dialects": dialects,
-        "ops": encoding.encode(module),
-        "entries": {_MAIN: {"program": archive.PORTABLE, "signature": described, "weights": list(program.weights)}},
-    }
-    members = {archive.PORTABLE: [_artifact(module)], archive.WEIGHTS: tensors.serialize(program.weights)}
-    archive.write_archive(path, manifest, members)
+    return module
+
+
+def write_program(path: str, program: Saved) -> None:
+    """Save a program whose modules are at the `optimized` stage. What `read_program` would refuse is refused now."""
+    programs, gradient = {_MAIN: program}, program.gradient
+    programs |= {_FORWARD: gradient.forward, _BACKWARD: gradient.backward} if gradient else {}
+    dialects, ops, entries = dict[str, None](), dict[str, Any](), dict[str, Any]()
+    members: dict[str, Any] = {}
+    for name, part in programs.items():
+        module, member = _portable(part), archive.PORTABLE if name == _MAIN else f"{name}.stablehlo"
+        dialects |= dict.fromkeys(dialect.name for dialect in dialects_of(module))
+        described = describe_convention(part.convention, signature.count_returned(module))
+        entries[name] = {"program": member, "signature": described, "weights": list(part.weights)}
+        ops |= encoding.encode(module)
+        members[member] = [_artifact(module)]
+    if gradient:
+        entries[_BACKWARD] |= dataclasses.asdict(gradient.wiring)
+    producer = f"hlo-bridge {importlib.metadata.version('hlo-bridge')}"
+    manifest = {"producer": producer, "requires": [], "dialects": list(dialects), "ops": ops, "entries": entries}
+    archive.write_archive(path, manifest, members | {archive.WEIGHTS: tensors.serialize(program.weights)})
 
 
 def _artifact(encoded: ir.Operation) -> bytes:
@@ -134,6 +171,8 @@ def _read_entry(file: archive.Archive, name: str) -> Saved:
         raise MalformedError("its signature does not match the program's")
     for argument, own in zip(signature.body(main_function(module)).arguments, names, strict=False):
         argument.set_location(ir.Location.name(ir_name(own)))
+    if name != _MAIN:  # It is called with the weights of that one.
+        return Saved(module, convention, {})
     wanted = dict(zip(weight_names, parameters_of(module)[len(convention.tensors) :], strict=True))
     try:
         stored = safetensors.torch.load(file.read(archive.WEIGHTS))
@@ -142,6 +181,34 @@ def _read_entry(file: archive.Archive, name: str) -> Saved:
         raise
     except (safetensors.SafetensorError, LookupError, ValueError, RuntimeError) as error:
         raise MalformedError(f"{archive.WEIGHTS} cannot be read ({summary(error)})") from None
+
+
+def _read_gradient(file: archive.Archive, main: Saved) -> SavedGradient:
+    forward, backward = _read_entry(file, _FORWARD), _read_entry(file, _BACKWARD)
+    entry, arguments = file.manifest["entries"][_BACKWARD], parameters_of(main.module)
+
+    def positions(key: str, limit: int) -> list[int]:
+        found = entry.get(key)
+        if not isinstance(found, list) or not all(type(k) is int and 0 <= k < limit for k in found):
+            raise MalformedError(f"its backward program has no valid {key}")
+        return found
+
+    own = count_outputs(main.module)
+    wanted, saved_inputs, gives = (positions(key, len(arguments)) for key in ("wanted", "saved_inputs", "gives"))
+    reads = positions("reads", len(saved_inputs) + count_outputs(forward.module) - own)
+    wiring = Wiring(
+        wanted, positions("active", own), saved_inputs, reads, gives, archive.names_in(entry, "warnings", file.path)
+    )
+    counts = len(parameters_of(forward.module)), len(parameters_of(backward.module)), count_outputs(backward.module)
+    has_fractions = all(arguments[k].dtype.is_floating_point or arguments[k].dtype.is_complex for k in wanted)
+    if counts != (len(arguments), len(reads) + len(set(wiring.active)), len(gives)) or not has_fractions:
+        raise MalformedError("its forward and backward programs do not match the program")
+    return SavedGradient(forward, backward, wiring)
+
+
+def count_outputs(module: ir.Operation) -> int:
+    """How many results `main` has, with the new values of the arguments that it changes, and without a status."""
+    return sum(signature.STATUS not in roles for roles in signature.roles(main_function(module))[1])
 
 
 def read_program(path: str) -> Saved:
@@ -153,6 +220,8 @@ def read_program(path: str) -> Saved:
             cause = f"{path} needs the dialect {', '.join(missing)}, which is not installed"
             raise BridgeError(cause, fix="install the package that has it, or import it before loading")
         try:
-            return _read_entry(file, _MAIN)
+            main = _read_entry(file, _MAIN)
+            has_gradient = file.manifest["entries"].keys() >= {_FORWARD, _BACKWARD}
+            return dataclasses.replace(main, gradient=_read_gradient(file, main)) if has_gradient else main
         except MalformedError as error:
             raise archive.damaged(path, str(error)) from None

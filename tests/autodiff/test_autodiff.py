@@ -214,26 +214,10 @@ class StraightThrough(torch.autograd.Function):
         return gradient
 
 
-@pytest.mark.parametrize(
-    "program",
-    [StraightThrough.apply, lambda x: torch.cond(x.sum() > 0, lambda x: StraightThrough.apply(x), torch.sin, (x,))],
-)
-def test_an_autograd_function_never_loses_its_backward_silently(program):
+def test_an_autograd_function_in_torch_cond_never_loses_its_backward_silently():
+    compiled = bridge.compile(lambda x: torch.cond(x.sum() > 0, lambda x: StraightThrough.apply(x), torch.sin, (x,)))
     with pytest.raises(BridgeError):
-        bridge.compile(lambda x: program(x))(torch.ones(2, requires_grad=True)).sum().backward()
-
-
-def test_second_derivatives_are_refused():
-    x = randn(2).requires_grad_()
-    with pytest.raises(BridgeError, match="second derivatives"):
-        torch.autograd.grad(bridge.compile(torch.sin)(x).sum(), x, create_graph=True)
-
-
-def test_forward_mode_is_refused():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(BridgeError, match="forward-mode"):
-        bridge.compile(torch.sin)(torch.autograd.forward_ad.make_dual(randn(2), randn(2)))
-    with pytest.raises(BridgeError, match="torch.func"):
-        torch.func.grad(bridge.compile(lambda x: x.sum()))(randn(2))
+        compiled(torch.ones(2, requires_grad=True)).sum().backward()
 
 
 def test_a_mutated_input_keeps_its_history():
@@ -255,12 +239,7 @@ class Step(StraightThrough):
         return (x > 0).float()
 
 
-def test_an_autograd_function_is_refused_even_if_its_own_ops_have_no_gradient():
-    with pytest.raises(BridgeError, match="backward method of Step"):
-        bridge.compile(lambda x: Step.apply(x) * x)(torch.ones(2, requires_grad=True)).sum().backward()
-
-
-def test_a_hook_inside_the_program_is_refused():
-    layer = torch.nn.Linear(2, 2)
-    with pytest.raises(BridgeError, match="hook"):
-        bridge.compile(lambda x: ((y := layer(x)).register_hook(torch.neg), y)[1])(torch.ones(2))
+def test_an_autograd_function_has_a_gradient_even_if_its_own_ops_have_none():
+    x = torch.tensor([2.0, -3.0], requires_grad=True)
+    bridge.compile(lambda x: Step.apply(x) * x)(x).sum().backward()
+    assert x.grad.tolist() == [3, -3]

@@ -251,7 +251,6 @@ def test_a_checkpoint_saves_memory_and_keeps_the_gradient(use_reentrant):
 
     x = torch.randn(2048, 32)
     torch.testing.assert_close(gradients(bridge.compile(checkpointed), x), gradients(network, x))
-    print(bytes_needed(checkpointed, x), bytes_needed(network, x))
     assert bytes_needed(checkpointed, x) < bytes_needed(network, x) / 2
 
 

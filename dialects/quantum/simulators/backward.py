@@ -23,6 +23,7 @@ from dialects.quantum.simulators.forward import (
     z_terms,
 )
 from dialects.quantum.simulators.lowering import LoweringContext, PendingRegister, rule
+from dialects.quantum.simulators.rounds import PauliSum
 from dialects.quantum.simulators.simulator import COTANGENT, Pauli, Tensor, conjugate_transpose
 from dialects.quantum.simulators.steps import Step, steps_of
 from dialects.quantum.simulators.variance import Variance
@@ -109,7 +110,10 @@ def _expval_z(ctx: LoweringContext, pair: PendingRegister, cotangent: Tensor, wi
 
 @rule("paulis_backward")
 def _paulis(ctx: LoweringContext, pair: PendingRegister, cotangent: Tensor, words: Any, wires: Any) -> PendingRegister:
-    pair.build().add_paulis(terms_over(pair, words, wires), 2 * pair.per_copy(cotangent, 1))
+    if all(isinstance(wire, int) for wire in wires):
+        pair.steps.append(PauliSum(words, wires, 2 * pair.per_copy(cotangent, 1)))
+    else:
+        pair.build().add_paulis(terms_over(pair, words, wires), 2 * pair.per_copy(cotangent, 1))
     return pair
 
 

@@ -16,6 +16,7 @@ from bridge.ext import ir
 from dialects.quantum.ir.checks import Wire, check_wires
 from dialects.quantum.ir.register import MAX_SIMULATED, PAIR, REGISTER, Layout
 from dialects.quantum.simulators import if_conversion
+from dialects.quantum.simulators.rounds import in_rounds
 from dialects.quantum.simulators.simulator import Simulator
 from dialects.quantum.simulators.steps import Step
 
@@ -38,10 +39,13 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 @dataclasses.dataclass
 class PendingRegister:
-    """A register or a pair, with the steps that are still to be built for it. A pair's are in backward order."""
+    """A register or a pair, with the steps that are still to be built for it.
+
+    A pair's are in backward order, and may have `PauliSum`s between them.
+    """
 
     simulator: Simulator
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    steps: list[Any] = dataclasses.field(default_factory=list)
     waiting: dict[ir.Value, Callable[[dict[Step, hlo.Tensor]], hlo.Tensor]] = dataclasses.field(default_factory=dict)
     is_flushed: bool = False
     """Whether the simulator is known to have put off no work."""
@@ -60,7 +64,11 @@ class PendingRegister:
         """Build the steps so far."""
         if self.simulator.halves > 1:
             if self.steps:
-                gradients = self.simulator.undo(self.steps[::-1])
+                gradients: dict[Step, hlo.Tensor] = {}
+                for part in in_rounds(self.steps):
+                    gradients |= self.simulator.undo(part.steps[::-1])
+                    if part.sums:
+                        self.simulator.add_paulis(part.terms(), hlo.concatenate([x.weights for x in part.sums], 1))
                 for result, compute in self.waiting.items():
                     result.replace_all_uses_with(compute(gradients).value)
         elif self.steps or (before_readout and not self.is_flushed):
