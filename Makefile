@@ -75,6 +75,10 @@ compare-backends: .venv/installed
 
 PEERS := .venv-bench-catalyst/installed .venv-bench-simulators/installed
 
+.PHONY: second-order
+second-order: .venv/installed
+	$(BIN)/python -m scripts.second_order
+
 .PHONY: bench sweep scaling many-devices
 bench: .venv/installed $(PEERS)
 	$(BIN)/python -m scripts.bench

@@ -13,15 +13,13 @@ BITS, ANCILLA, TARGET = 10, 0, 1
 
 def estimate(phase: torch.Tensor) -> torch.Tensor:
     """`phase` is in turns. The least significant bit comes first."""
-
-    def one_bit(i: torch.Tensor, carry: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        q, known = carry
-        q = qu.cphase(qu.h(q, ANCILLA), 2 * math.pi * phase * 2 ** (BITS - 1 - i), ANCILLA, TARGET)
+    q, known = qu.x(qu.alloc(2), TARGET), torch.zeros_like(phase)
+    for power in reversed(range(BITS)):
+        q = qu.cphase(qu.h(q, ANCILLA), 2 * math.pi * phase * 2**power, ANCILLA, TARGET)
         q = qu.h(qu.phase(q, -math.pi * known, ANCILLA), ANCILLA)
         q, bit = qu.measure(q, ANCILLA, reset=True)
-        return q, (known + bit) / 2
-
-    return bridge.for_loop(BITS, one_bit, (qu.x(qu.alloc(2), TARGET), torch.zeros_like(phase)))[1]
+        known = (known + bit) / 2
+    return known
 
 
 def main() -> list[tuple[float, float]]:

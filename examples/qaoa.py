@@ -13,18 +13,15 @@ CUT_SIZE.append(("I" * NODES, len(EDGES) / 2))
 
 
 def circuit(angles: torch.Tensor) -> torch.Tensor:
-    def one_round(i: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
-        gamma, beta = angles[i].unbind()
+    q = qu.alloc(NODES)
+    for node in range(NODES):
+        q = qu.h(q, node)
+    for gamma, beta in angles:
         for a, b in EDGES:
             q = qu.rzz(q, gamma, a, b)
         for node in range(NODES):
             q = qu.rx(q, beta, node)
-        return q
-
-    q = qu.alloc(NODES)
-    for node in range(NODES):
-        q = qu.h(q, node)
-    return bridge.for_loop(ROUNDS, one_round, q)
+    return q
 
 
 def main() -> tuple[float, int]:

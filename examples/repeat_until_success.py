@@ -7,21 +7,18 @@ import bridge
 from dialects import quantum as qu
 
 ANCILLA, DATA = 0, 1
-Carry = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
-def attempt(carry: Carry) -> Carry:
-    q, _, attempts = carry
-    q = qu.t(qu.h(q, ANCILLA), ANCILLA)
-    q = qu.cnot(qu.h(qu.cnot(q, ANCILLA, DATA), ANCILLA), ANCILLA, DATA)
-    q = qu.h(qu.t(q, ANCILLA), ANCILLA)
-    q, failed = qu.measure(q, ANCILLA, reset=True)  # A failure leaves the data as it was.
-    return q, failed, attempts + 1
-
-
-def run() -> tuple[torch.Tensor, torch.Tensor]:
-    q, _, attempts = bridge.while_loop(lambda carry: carry[1], attempt, (qu.alloc(2), True, 0))
-    return attempts, qu.expval(q, "IZ")
+def run() -> tuple[int, torch.Tensor]:
+    q, attempts = qu.alloc(2), 0
+    while True:
+        attempts += 1
+        q = qu.t(qu.h(q, ANCILLA), ANCILLA)
+        q = qu.cnot(qu.h(qu.cnot(q, ANCILLA, DATA), ANCILLA), ANCILLA, DATA)
+        q = qu.h(qu.t(q, ANCILLA), ANCILLA)
+        q, failed = qu.measure(q, ANCILLA, reset=True)  # A failure leaves the data as it was.
+        if not failed:
+            return attempts, qu.expval(q, "IZ")
 
 
 def main() -> tuple[torch.Tensor, torch.Tensor]:

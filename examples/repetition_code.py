@@ -13,17 +13,17 @@ def parity(q: torch.Tensor, a: int, b: int) -> tuple[torch.Tensor, torch.Tensor]
     return qu.measure(qu.cnot(qu.cnot(q, a, ANCILLA), b, ANCILLA), ANCILLA, reset=True)
 
 
-def survives(chance: torch.Tensor) -> torch.Tensor:
-    def one_round(_: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+def survives(chance: torch.Tensor, rounds: torch.Tensor) -> torch.Tensor:
+    q = qu.cnot(qu.cnot(qu.ry(qu.alloc(4), ANGLE, 0), 0, 1), 0, 2)
+    for _ in range(rounds):
         for wire in range(3):
-            q = bridge.cond(torch.rand(()) < chance, lambda q, wire=wire: qu.x(q, wire), None, (q,))
+            if torch.rand(()) < chance:
+                q = qu.x(q, wire)
         q, left = parity(q, 0, 1)
         q, right = parity(q, 1, 2)
-        culprit = torch.where(left, right.long(), 2)
-        return bridge.cond(left | right, lambda q: qu.x(q, culprit), None, (q,))
-
-    q = qu.cnot(qu.cnot(qu.ry(qu.alloc(4), ANGLE, 0), 0, 1), 0, 2)
-    return qu.expval(bridge.for_loop(ROUNDS, one_round, q), "ZIII") > 0
+        if left or right:
+            q = qu.x(q, 1 if left and right else 0 if left else 2)
+    return qu.expval(q, "ZIII") > 0
 
 
 def flipped_after_all_rounds(chance: float) -> float:
@@ -33,10 +33,10 @@ def flipped_after_all_rounds(chance: float) -> float:
 def main() -> list[tuple[float, float, float]]:
     torch.manual_seed(0)
     experiment = bridge.compile(qu.shots(survives, SHOTS))
-    rows = [
-        (p, 1 - experiment(torch.tensor(p)).float().mean().item(), flipped_after_all_rounds(3 * p**2 - 2 * p**3))
-        for p in tqdm([0.01, 0.02, 0.05, 0.1, 0.2], desc="error rates")
-    ]
+    rows = []
+    for p in tqdm([0.01, 0.02, 0.05, 0.1, 0.2], desc="error rates"):
+        survived = experiment(torch.tensor(p), torch.tensor(ROUNDS))
+        rows.append((p, 1 - survived.float().mean().item(), flipped_after_all_rounds(3 * p**2 - 2 * p**3)))
     print("flip chance  bare qubit  with the code  expected")
     for p, measured, expected in rows:
         print(f"{p:11.2f}  {flipped_after_all_rounds(p):10.4f}  {measured:13.4f}  {expected:8.4f}")

@@ -1,4 +1,7 @@
-"""Teleport a qubit: two measurements decide two corrections, all inside one compiled program."""
+"""Teleport a qubit: two measurements decide two corrections, all inside one compiled program.
+
+It is written with `torch.cond`, which `torch.export` and `torch.compile` take too. Here a plain `if` would also do.
+"""
 
 import math
 

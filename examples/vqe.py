@@ -22,9 +22,9 @@ def excitations(qubits: int, electrons: int) -> list[tuple[int, ...]]:
     ]
 
 
-def excite(q: torch.Tensor, angle: torch.Tensor, wires: torch.Tensor) -> torch.Tensor:
+def excite(q: torch.Tensor, angle: torch.Tensor, wires: tuple[int, ...]) -> torch.Tensor:
     """Rotate between the state with the first half of `wires` full and the one with the second half full."""
-    first, *others = wires.unbind()
+    first, *others = wires
 
     def align(q: torch.Tensor) -> torch.Tensor:
         # Afterwards the two states differ on the first wire alone, and have 1 on all the others.
@@ -39,19 +39,18 @@ def excite(q: torch.Tensor, angle: torch.Tensor, wires: torch.Tensor) -> torch.T
 def solve(name: str, steps: int) -> tuple[float, float]:
     molecule = json.loads((Path(__file__).parent / "data" / f"{name}.json").read_text())
     moves = excitations(molecule["qubits"], molecule["electrons"])
-    tables = [torch.tensor([move for move in moves if len(move) == size]) for size in (4, 2)]
 
     @bridge.compile
-    def energy(angles: list[torch.Tensor]) -> torch.Tensor:
+    def energy(angles: torch.Tensor) -> torch.Tensor:
         q = qu.alloc(molecule["qubits"])
         for wire in range(molecule["electrons"]):
             q = qu.x(q, wire)
-        for table, theta in zip(tables, angles, strict=True):
-            q = bridge.for_loop(len(table), lambda i, q, table=table, theta=theta: excite(q, theta[i], table[i]), q)
+        for angle, wires in zip(angles, moves, strict=True):
+            q = excite(q, angle, wires)
         return qu.expval(q, molecule["terms"])
 
-    angles = [torch.zeros(len(table), dtype=torch.float64, requires_grad=True) for table in tables]
-    optimizer = torch.optim.LBFGS(angles, max_iter=5, line_search_fn="strong_wolfe", tolerance_change=1e-13)
+    angles = torch.zeros(len(moves), dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([angles], max_iter=5, line_search_fn="strong_wolfe", tolerance_change=1e-13)
 
     def evaluate() -> torch.Tensor:
         optimizer.zero_grad()

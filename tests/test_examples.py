@@ -4,8 +4,11 @@ import pytest
 
 from examples import (
     classifier,
+    learned_feedback,
     lih_energy,
+    natural_gradient,
     phase_estimation,
+    physics_informed,
     qaoa,
     repeat_until_success,
     repetition_code,
@@ -54,3 +57,16 @@ def test_the_repetition_code_fails_as_often_as_theory_says():
 def test_phase_estimation_gives_the_nearest_ten_bits():
     for phase, found in phase_estimation.main():
         assert found == round(phase * 1024) / 1024
+
+
+def test_scipy_and_the_natural_gradient_reach_the_ground_state():
+    assert max(map(abs, natural_gradient.main().values())) < 1e-9
+
+
+def test_the_physics_informed_network_solves_its_equation():
+    assert physics_informed.main() < 1e-3  # The circuit's few frequencies only approximate the solution.
+
+
+def test_the_learned_feedback_is_the_best_there_is():
+    fidelity, best = learned_feedback.main()
+    assert fidelity == pytest.approx(best, abs=1e-9)

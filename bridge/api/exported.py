@@ -170,8 +170,8 @@ class Exported:
         derivative = self.differentiate(wanted)
         is_active, saved_inputs, _ = derivative.layout()
         found, backward = derivative.backward_for(tuple(is_active))  # type: ignore[misc]
-        positions = ([k for k, flag in enumerate(flags) if flag] for flags in (wanted, is_active))
-        wiring = Wiring(*positions, list(saved_inputs), found.reads, found.gives, list(found.caveats))  # type: ignore[call-arg]
+        asked, active = ([k for k, flag in enumerate(flags) if flag] for flags in (wanted, is_active))
+        wiring = Wiring(asked, active, list(saved_inputs), found.reads, found.gives, list(found.caveats))
         return SavedGradient(
             dataclasses.replace(derivative.forward._saved(), weights=self.weights), backward._saved(), wiring
         )

@@ -349,23 +349,30 @@ def ctrl(fn: Callable[..., Register], controls: Wires) -> Callable[..., Register
     return _modified(fn, controls, False)
 
 
+def _as_tensor(result: Any) -> torch.Tensor:
+    if isinstance(result, torch.Tensor):
+        return result
+    return torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None)
+
+
 def shots(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Return a function that runs `fn` `count` times with its own arguments, and stacks the results.
+    """Return a function that runs `fn` `count` times with its own arguments, and stacks its tensors and numbers.
 
     When compiled it is one loop, marked `quantum.shots` in the IR. A `count` below 1 raises a `BridgeError`.
     """
     validation.shots(count)
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        def once() -> Any:
+            return ext.pytree.tree_map(_as_tensor, fn(*args, **kwargs))
+
         def shot(i: Any, stacks: Any) -> Any:
             row = (torch.as_tensor(i).reshape(1),)
-            return ext.pytree.tree_map(
-                lambda rows, value: rows.index_put(row, value[None]), stacks, fn(*args, **kwargs)
-            )
+            return ext.pytree.tree_map(lambda rows, value: rows.index_put(row, value[None]), stacks, once())
 
         if not is_recorded():
-            return ext.pytree.tree_map(lambda *rows: torch.stack(rows), *(fn(*args, **kwargs) for _ in range(count)))
-        model = ext.rehearse(lambda: fn(*args, **kwargs))
+            return ext.pytree.tree_map(lambda *rows: torch.stack(rows), *(once() for _ in range(count)))
+        model = ext.rehearse(once)
         empty = ext.pytree.tree_map(lambda value: torch.zeros(count, *value.shape, dtype=value.dtype), model)
         return bridge.for_loop(ops.shot_count(count) if ext.is_capturing() else count, shot, empty)
 

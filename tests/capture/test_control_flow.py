@@ -296,3 +296,14 @@ def test_endless_recursion_in_a_branch_names_the_depth():
 
     with pytest.raises(bridge.BridgeError, match="limit on recursion is reached where branches and loops nest 1 deep"):
         bridge.export(lambda x: bridge.cond(x > 0, endless, lambda: x), (torch.ones(()),))
+
+
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_body_that_returns_an_outer_tensor_or_one_tensor_twice(trips):
+    def program(x, y, count):
+        outer = x * y
+        first = bridge.for_loop(count, lambda i, _: outer, x)
+        twice = bridge.for_loop(count, lambda i, pair: (pair[0].sin(),) * 2, (x, y))
+        return first, outer + 1, twice, bridge.for_loop(count, lambda i, pair: pair[::-1], (x, outer)), x + 1
+
+    assert_matches_eager(program, torch.randn(3), torch.randn(3), torch.tensor(trips))

@@ -98,6 +98,7 @@ def program(a, b, trips, log):
 def test_values_gradients_and_writes_match_eager(seed, tmp_path):
     text = START + "\n".join([*Writer(seed).block((), 2 + seed % 2, False, 4), "    return a + b, c, m + n\n"])
     (path := tmp_path / "generated.py").write_text(text)
+    print(text)
     spec = importlib.util.spec_from_file_location("generated", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     compiled = bridge.compile(module.program)
@@ -109,5 +110,5 @@ def test_values_gradients_and_writes_match_eager(seed, tmp_path):
 
     for trips, start in enumerate(torch.rand(8, 2, 3, dtype=torch.float64) * 2 - 1):
         ours, theirs = (run(program, start, trips % 4) for program in (compiled, module.program))
-        assert ours[3] is theirs[3], text
-        torch.testing.assert_close(ours[:3] + ours[4:], theirs[:3] + theirs[4:], rtol=1e-9, atol=1e-11, msg=text)
+        assert ours[3] is theirs[3]
+        torch.testing.assert_close(ours[:3] + ours[4:], theirs[:3] + theirs[4:], rtol=1e-9, atol=1e-11)

@@ -169,8 +169,17 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def _traced(region: Region, count: int) -> Region:
     def run(*values: Any) -> Any:
+        # A loop's fake results are its body's. The trace would take an outer tensor among them for the loop's result.
+        taken = set(map(id, values[count:]))
+
+        def own(result: torch.Tensor) -> torch.Tensor:
+            result = _plain(stand_in(result))
+            result = result.clone() if count and id(result) in taken else result
+            taken.add(id(result))
+            return result
+
         with recording():
-            return pytree.tree_map_only(torch.Tensor, _plain, region(*values[:count]))
+            return pytree.tree_map_only(torch.Tensor, own, region(*values[:count]))
 
     return run
 
