@@ -83,7 +83,10 @@ def compile_module(module: ir.Operation, *, is_shared: bool = False) -> XlaProgr
         enable_callbacks()
     # XLA transposes each convolution's kernel, and its usual schedule holds all those copies at once.
     convolves = any(op.name == "stablehlo.convolution" for op in ops)
-    settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * any(map(_reads_and_updates_in_loop, ops))
+    # With that setting, XLA may give two results of a branch one buffer.
+    has_branches = any(op.name in ("stablehlo.if", "stablehlo.case") for op in ops)
+    saves_copies = not has_branches and any(map(_reads_and_updates_in_loop, ops))
+    settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * saves_copies
     try:
         key = (artifact := _without_lines(module)), len(inherited_clients)
         program = _shared.get(key) or _cached_program(artifact, settings)

@@ -94,7 +94,7 @@ def program(a, b, trips, log):
 """
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", sorted({*seeds(6), 10, 21}))  # The last two have found faults.
 def test_values_gradients_and_writes_match_eager(seed, tmp_path):
     text = START + "\n".join([*Writer(seed).block((), 2 + seed % 2, False, 4), "    return a + b, c, m + n\n"])
     (path := tmp_path / "generated.py").write_text(text)
