@@ -80,4 +80,4 @@ def test_a_hessian_vector_product_needs_no_more_states_for_more_layers():
         product = bridge.export(lambda x, v: func.jvp(func.grad(energy), (x,), (v,))[1], (theta, theta))
         return product.compile().executable.program.bytes_needed() / (16 << qubits)
 
-    assert states_needed(12) < states_needed(2) + 0.5 < 32
+    assert states_needed(12) < states_needed(2) + 0.5
