@@ -250,3 +250,8 @@ def _drop_all_but(scope: Scope, needed: Iterable[fx.Node]) -> None:
 def expand_marks(graph: fx.Graph, method: str, *, is_differentiated: bool) -> fx.Graph:
     """The graph with each derivative and `vmap` built. If it `is_differentiated` afterwards, those take slower ops."""
     return _Expander(method).run(graph, is_differentiated) if has_marks(graph) else graph
+
+
+def as_it_runs(graph: fx.Graph, method: str = DEFAULT_GRADIENT) -> fx.Graph:
+    """The graph with its own derivatives built, and without what only says how to differentiate it."""
+    return DropCustomGradients().apply(expand_marks(graph, method, is_differentiated=False))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from bridge.autodiff.expansion import as_it_runs, expand_marks
 from bridge.autodiff.programs import JointGraph
 from bridge.backends.executables import prepared
 from bridge.backends.interface import backend_named
@@ -23,6 +24,7 @@ from bridge.errors import BridgeError, SourceLine
 from bridge.graph.passes.decompose import decompose
 from bridge.ir.context import mlir_context
 from bridge.lowering.table import rules
+from bridge.ops.dialects import DEFAULT_GRADIENT
 
 
 def _captured(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Captured:
@@ -41,7 +43,8 @@ def graph_of(
     """
     with mlir_context():
         captured = _captured(f, args, kwargs)
-        module = as_module(ToPrims().apply(captured.graph) if prims else decompose(captured.graph, rules))
+        graph = as_it_runs(captured.graph)
+        module = as_module(ToPrims().apply(graph) if prims else decompose(graph, rules))
     module.meta["weights"] = dict(captured.weights)
     return module
 
@@ -66,11 +69,12 @@ def missing_primitives(
         graphs = [captured.graph]
         tensors: list[torch.Tensor] = [*Template.split((tuple(args), kwargs or {}))[0], *captured.weights.values()]
         if training and any(wanted := [tensor.requires_grad for tensor in tensors]):
-            split = JointGraph(captured.graph, wanted, captured.written)
+            expanded = expand_marks(captured.graph, DEFAULT_GRADIENT, is_differentiated=True)
+            split = JointGraph(expanded, wanted, captured.written)
             backward = split.backward(split.complete)
             graphs += [split.forward, *([backward.graph] if backward else [])]
         used: dict[Any, SourceLine | None] = {}
         for graph in graphs:
-            graph = prepared(dataclasses.replace(captured, graph=graph), backend).graph
+            graph = prepared(dataclasses.replace(captured, graph=as_it_runs(graph)), backend).graph
             used = reduce_for_table(graph, backend.primitives, backend)[1] | used
     return {op: used[op] for op in sorted(used, key=str) if op not in backend.primitives}

@@ -125,6 +125,20 @@ def test_missing_primitives_are_listed_with_their_lines():
         bridge.compile(f, target=target)(x)
 
 
+def test_inspection_sees_derivatives_and_custom_gradients_as_they_run():
+    class Floor(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.floor())
+        backward = staticmethod(lambda context, cotangent: cotangent.tanh())
+
+    def f(x):
+        return Floor.apply(x) + torch.func.grad(lambda x: x.sin().sum())(x)
+
+    target, x = register(primitives=table(aten.cos.default, aten.tanh.default)), torch.rand(2, requires_grad=True)
+    assert_close(backends.graph_of(f, (x,))(x), [x.cos()])
+    assert list(backends.missing_primitives(target, f, (x,))) == [aten.cos.default]
+    assert list(backends.missing_primitives(target, f, (x,), training=True)) == [aten.cos.default, aten.tanh.default]
+
+
 def test_an_op_in_the_table_is_not_decomposed():
     target = register(primitives={aten.gelu.default: lambda out, x, approximate: nn.functional.gelu(x)})
     assert_matches_eager(nn.GELU(), torch.randn(3), target=target)
