@@ -137,8 +137,8 @@ def test_vmap_inside_regions():
 
     x = torch.rand(4, 3, dtype=torch.float64)
     torch.testing.assert_close(bridge.compile(program)(x), body(body(body(x))))
-    with pytest.raises(bridge.BridgeError, match="put the vmap inside"):
-        bridge.compile(torch.vmap(lambda row: bridge.for_loop(2, lambda i, c: c * row, row)))(x)
+    around = bridge.compile(torch.vmap(lambda row: bridge.for_loop(2, lambda i, c: c * row, row)))
+    torch.testing.assert_close(around(x), x**3)
 
 
 def test_our_associative_scan_is_one_loop_for_every_length():

@@ -40,18 +40,9 @@ def test_comparisons_and_statistics_that_read_values_in_python():
         compiled(x, x, -weights)
 
 
-@pytest.mark.parametrize(
-    "program",
-    [
-        lambda x: torch.func.grad(lambda y: y.sin().sum())(x),
-        lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
-        lambda x: torch.autograd.grad(x.sin().sum(), x),
-        lambda x: x.sin().sum().backward(),
-    ],
-)
-def test_a_derivative_inside_the_program_is_refused(program):
-    with pytest.raises(bridge.BridgeError, match="derivative that is taken inside"):
-        bridge.compile(program)(torch.ones(2, requires_grad=True))
+def test_backward_inside_the_program_is_refused():
+    with pytest.raises(bridge.BridgeError, match=r"would write to \.grad"):
+        bridge.compile(lambda x: x.sin().sum().backward())(torch.ones(2, requires_grad=True))
 
 
 @pytest.mark.parametrize("program", [lambda x: x.t_() * 2, lambda x: x.unsqueeze_(0) * 2])

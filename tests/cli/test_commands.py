@@ -253,3 +253,10 @@ def test_values_that_look_like_options():
     arguments = build_parser().parse_args(["run", "p.py:f", "--input", *texts, "--seed", "-1"])
     want = [-math.inf] * 4 + [math.nan] * 2 + [-0.5, -1000, -2, -2]
     assert [read_input(text).item() for text in arguments.inputs] == pytest.approx(want, nan_ok=True, rel=0)
+
+
+def test_a_program_is_saved_with_its_gradients(cli):
+    cli("export model.py:layer --input f32[2] --gradients -o layer.hlob")
+    x = torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad(bridge.load("layer.hlob")(x), x)[0].tolist() == [2, 3]
+    assert "only a saved program" in cli("export model.py:layer --input f32[2] --gradients", fails=True)

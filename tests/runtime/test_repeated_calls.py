@@ -65,8 +65,7 @@ def test_a_repeated_call_notices_what_changed():
     with torch.autocast("cpu"):
         check(torch.randn(3, 2))
     check(x)
-    with pytest.raises(bridge.BridgeError, match=r"torch\.func"):
-        torch.func.jvp(compiled, (x,), (x,))
+    torch.testing.assert_close(torch.func.jvp(compiled, (x,), (x,)), torch.func.jvp(model, (x,), (x,)))
     try:
         torch.set_default_dtype(torch.float64)
         check(x)
