@@ -105,3 +105,7 @@ install-check: .venv/installed
 interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
 	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py tests/dialects/quantum/test_fusion.py
+
+.PHONY: ir-size
+ir-size: .venv/installed
+	$(BIN)/python -m scripts.ir_size

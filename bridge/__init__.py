@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from bridge.capture.control_flow.associative import associative_scan
     from bridge.capture.control_flow.primitives import cond, for_loop, while_loop
     from bridge.device.registration import register_device
+    from bridge.graph.patterns.rewriting import pattern
     from bridge.ir.passes import register_pass
     from bridge.lowering.implementations import register_builder, register_jax, register_kernel, register_lowering
     from bridge.regions.switch import switch
@@ -40,6 +41,7 @@ _HOMES = {
     "bridge.capture.control_flow.associative": ("associative_scan",),
     "bridge.capture.control_flow.primitives": ("cond", "for_loop", "while_loop"),
     "bridge.device.registration": ("register_device",),
+    "bridge.graph.patterns.rewriting": ("pattern",),
     "bridge.ir.passes": ("register_pass",),
     "bridge.lowering.implementations": ("register_builder", "register_jax", "register_kernel", "register_lowering"),
     "bridge.regions.switch": ("switch",),

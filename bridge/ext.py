@@ -2,7 +2,6 @@
 
 from torch_mlir import ir
 
-from bridge import regions  # noqa: F401  Importing it fills the table of region ops.
 from bridge.adapters.torch import is_in_forward_mode, is_tracing, is_transforming, pytree
 from bridge.autodiff.activity import Activity, analyze_activity, region_activities
 from bridge.autodiff.batching import register_batching
@@ -36,11 +35,14 @@ from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
 from bridge.ops.drawings import register_drawer
 from bridge.ops.effects import check, random_bits, random_uniform
+from bridge.ops.irdl_files import load_irdl
 from bridge.ops.linearity import is_branch
 from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
 from bridge.ops.parsing import parse_module
 from bridge.ops.registry import arguments_of, build_op, declare_op
 from bridge.ops.splitting import device_count, split_over_devices
+from bridge.ops.typed_attributes import Attribute
+from bridge.regions.declared import region_op
 from bridge.runtime.folding import evaluate
 from bridge.runtime.memory import format_bytes, require_memory
 from bridge.support.files import write_atomically
@@ -49,6 +51,7 @@ Role, find_roles = Activity, analyze_activity  # The released names.
 
 # What a dialect's author needs first: declaring ops, and reading and rewriting their IR.
 __all__ = [
+    "Attribute",
     "Opaque",
     "OpaqueType",
     "Pass",
@@ -62,10 +65,12 @@ __all__ = [
     "check",
     "declare_op",
     "ir",
+    "load_irdl",
     "operations",
     "producer",
     "random_bits",
     "random_uniform",
+    "region_op",
     "register_dialect",
     "register_pass",
     "replace",

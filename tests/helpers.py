@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -71,3 +72,41 @@ def run_python(*arguments, cwd=ROOT, stdin=None, fresh=False, timeout=600, **env
 def seeds(quick):
     """The seeds of a property test: `quick` of them, or as many as FUZZ_SEEDS says, as in `make fuzz`."""
     return range(int(os.environ.get("FUZZ_SEEDS", quick)))
+
+
+def opt(tool, text, *flags):
+    """Run another project's `opt` tool on IR text. Returns its errors, which are empty if it verifies the text."""
+    done = subprocess.run([Path(sys.executable).with_name(tool), *flags], input=text, capture_output=True, text=True)
+    return done.stderr or "failed" if done.returncode else ""
+
+
+def on_iree(code):
+    """`main` of a module's text or bytecode on IREE, as a function from tensors to a list of them."""
+    import iree.compiler
+    import iree.runtime
+
+    flags = ["--iree-llvmcpu-target-cpu=generic"]
+    binary = iree.compiler.compile_str(code, target_backends=["llvm-cpu"], extra_args=flags)
+    main = iree.runtime.load_vm_flatbuffer(binary, driver="local-sync").main
+
+    def run(*tensors):
+        results = main(*(x.detach().contiguous().numpy() for x in tensors))
+        return [torch.tensor(y.to_host()) for y in (results if isinstance(results, tuple) else [results])]
+
+    return run
+
+
+def op_names(text):
+    """The name of each op in IR text."""
+    return re.findall(r'^\s*(?:%[^=]+ = )?"?((?:\w+\.)+\w+)', text, re.MULTILINE)
+
+
+def custom_op(name, fake=None):
+    """Decorator: a `torch.library` op whose body also gives its shapes, unless `fake` does."""
+
+    def define(function):
+        op = torch.library.custom_op(name, function, mutates_args=())
+        op.register_fake(fake or function)
+        return op
+
+    return define

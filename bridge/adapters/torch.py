@@ -51,6 +51,9 @@ all_true = torch._is_all_true
 is_surely_contiguous = torch._prims_common.is_contiguous_or_false
 """`is_contiguous`, but False where dynamic sizes leave it open."""
 
+MODULE_CALL = torch.nn.Module, "_call_impl"
+"""The method that runs a module's hooks and its `forward`, once a tracer has noted the call."""
+
 _TORCH_NAMESPACES = frozenset({"aten", "prim", "prims", "profiler", "export"})
 
 

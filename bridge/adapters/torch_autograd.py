@@ -16,10 +16,20 @@ from bridge.adapters.torch import autograd_forwards
 set_grad_enabled = torch._C._set_grad_enabled
 """What `torch.no_grad` and its kin call, and torch.export records."""
 _APPLY = getattr(getattr(torch.autograd.Function.apply, "__func__", None), "__code__", None)  # None from 2.14 on.
-APPLY_OWNER = torch.autograd.function._SingleLevelFunction
-"""The class whose inherited `apply` every `Function` goes through."""
-CHECKPOINT_SCOPE = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+APPLY_OWNER = torch.autograd.function._SingleLevelFunction if _APPLY else torch.autograd.Function
+"""The class whose `apply` every `Function` goes through."""
+NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
+_SCOPE = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_SCOPE = (
+    torch.utils.checkpoint,
+    f"{_SCOPE}_impl" if hasattr(torch.utils.checkpoint, f"{_SCOPE}_impl") else _SCOPE,
+)
 """A generator that runs up to its `yield` before a checkpoint's function, and to its end afterwards."""
+
+
+def checkpoint_contexts(*args: Any, **kwargs: Any) -> Any:
+    """The `context_fn` among the arguments of that generator."""
+    return args[2] if CHECKPOINT_SCOPE[1] == _SCOPE else kwargs["context_fn"]
 
 
 def is_in_function() -> bool:

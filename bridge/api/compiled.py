@@ -33,6 +33,7 @@ from bridge.capture.guards.stores import make_stores
 from bridge.capture.shared_memory import Sharing
 from bridge.errors import BridgeError, GradientWarning
 from bridge.graph.aliasing import SharedMemoryError
+from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.passes import Pass
 from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.targets import resolve_target
@@ -165,14 +166,19 @@ class CompiledFunction:
             raise BridgeError("the program has not been called yet", fix="call it first, or use bridge.export")
         return self._latest
 
-    def mlir(self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None) -> str:
+    def mlir(self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None, **form: Any) -> str:
         """The IR of the latest call, as `Exported.mlir` gives it."""
-        return self.latest.mlir(stage, locations=locations, elide=elide)
+        return self.latest.mlir(stage, locations=locations, elide=elide, **form)
 
     @property
     def callbacks(self) -> list[str]:
         """The ops of the latest call that run by a call back to PyTorch."""
         return self.latest.callbacks
+
+    @property
+    def placement(self) -> dict[str, list[str]]:
+        """For the latest call on a backend with a fallback, the ops that ran on that and those that ran on `cpu`."""
+        return self.latest.placement
 
     @property
     def backward(self) -> Exported:
@@ -209,7 +215,7 @@ class CompiledFunction:
 class CompiledModule(torch.nn.Module):
     """A module as `bridge.compile` returns it. It shares the original's parameters, attributes and `state_dict` keys.
 
-    It has `latest`, `mlir`, `callbacks` and `backward` as a `CompiledFunction` does.
+    It has `latest`, `mlir`, `callbacks`, `placement` and `backward` as a `CompiledFunction` does.
     """
 
     __wrapped__: torch.nn.Module
@@ -231,7 +237,9 @@ class CompiledModule(torch.nn.Module):
         return self._compiled(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("latest", "mlir", "callbacks", "backward"):
+        if name in ("latest", "mlir", "callbacks", "backward") or (
+            name == "placement" and not hasattr(self.__wrapped__, name)
+        ):
             return getattr(self._compiled, name)
         if "__wrapped__" not in vars(self):
             raise AttributeError(name)
@@ -269,13 +277,14 @@ def compile(
     f: Any = None,
     *,
     target: Any = "cpu",
-    passes: Sequence[Pass | str] = (),
+    passes: Sequence[Pass | Pattern | str] = (),
     optimize: bool = True,
     allow_custom_calls: bool = False,
     dump_dir: str | os.PathLike[str] | None = None,
     dynamic_shapes: Any = None,
     keep_whole: Sequence[Any] = (),
     gradient: str = DEFAULT_GRADIENT,
+    composite_operands: str = "first-use",
     **unknown: Any,
 ) -> Any:
     """Compile a function, a module or an `ExportedProgram`. Also a decorator, with or without options.
@@ -284,19 +293,21 @@ def compile(
     state that `f` read have changed.
 
     - `target`: `cpu`, `xla`, `cuda`, a `Mesh`, a backend's name, or an `ext.Target` such as a quantum device.
-    - `passes`: passes, or their names, to run on the hybrid IR before the dialects' own.
+    - `passes`: patterns, and passes or their names to run on the hybrid IR before the dialects' own.
     - `optimize`: whether to run the dialects' optimizations.
     - `allow_custom_calls`: whether the `stablehlo` stage and the `xla` target may call back to PyTorch.
     - `dump_dir`: a folder for the graph and the IR after each pass.
     - `dynamic_shapes`: the sizes that may change from call to call, as for `torch.export.export`.
     - `keep_whole`: the ATen ops and the modules that stay in the IR as `stablehlo.composite`.
     - `gradient`: `adjoint`, or a method that a dialect offers, such as `parameter-shift`.
+    - `composite_operands`: `signature` orders a kept module's operands as its `forward` and `named_parameters()` do.
 
     Raises `BridgeError` for an unknown target or option. A call raises it if the program cannot be compiled.
     """
     resolve_target(target)
     options: dict[str, Any] = dict(passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, **unknown)
     options |= {"dump_dir": dump_dir, "dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
+    options["composite_operands"] = composite_operands
     chosen = Options.of(options)
     if f is None:
         return functools.partial(compile, target=target, **options)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from bridge.api import weights as weight_files
 from bridge.api.arrays import with_tensors
 from bridge.api.gradients import Derivative
 from bridge.api.options import Options
-from bridge.api.printing import MODULE_STAGES, Printer
+from bridge.api.printing import Printer, form_of, has_main
 from bridge.api.program import DynamicProgram, InferenceProgram, Program, TrainingProgram
 from bridge.api.transformed import Transformed
 from bridge.autodiff.expansion import DropCustomGradients, expand_marks
@@ -31,10 +31,13 @@ from bridge.graph.passes.manager import observed
 from bridge.ir.context import mlir_context
 from bridge.lowering import signature
 from bridge.lowering.callbacks import called_back
+from bridge.lowering.pipeline import Form
 from bridge.lowering.stages import Stages
 from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.runtime.alignment import align_weights
 from bridge.runtime.executable import graph_parameters, parameters_of
+from bridge.runtime.refinement import refined
+from bridge.saving.portable import versioned_artifact
 from bridge.saving.programs import Saved, SavedGradient, Wiring, write_program
 from bridge.support.files import write_atomically
 from bridge.targets import Target, resolve_target
@@ -82,6 +85,8 @@ class Exported:
         self._target: Target | None = None
         self._stages = Stages(captured, options.pipeline(), options.keep_whole, hybrid)
         if hybrid is not None:
+            if options.patterns:
+                raise BridgeError("a pattern needs the captured graph, which IR has not", fix="apply it on export")
             self._stages.module("hybrid")
 
     @staticmethod
@@ -96,17 +101,58 @@ class Exported:
         return exported
 
     def mlir(
-        self, stage: str = "hybrid", *, locations: bool = False, elide: int | None = None, inline_weights: bool = False
+        self,
+        stage: str = "hybrid",
+        *,
+        locations: bool = False,
+        elide: int | None = None,
+        inline_weights: bool = False,
+        keeps: Sequence[str] = (),
+        workarounds: bool = True,
     ) -> str:
-        """The text of a stage: `fx`, `hybrid`, `optimized`, `runtime`, `kernels`, `stablehlo`, `torch` or a dialect's.
+        """The text of a stage: `fx`, `hybrid`, `optimized`, `runtime`, `kernels`, `stablehlo`, `linalg`, `irdl`,
+        `torch` or a dialect's.
 
-        `locations` adds each op's source line, `elide` hides constants of more elements, and `inline_weights` turns
-        the weights into constants. Raises `BridgeError` if there is no such stage, or it cannot hold this program.
+        `locations` adds each op's source line and module, `elide` hides constants of more elements, and
+        `inline_weights` turns the weights into constants. In `stablehlo` and `linalg`, the ops of the dialects that it
+        `keeps` stay ops. Without `workarounds`, `stablehlo` has its plain form, which IREE lacks for dynamic sizes.
+        Raises `BridgeError` if there is no such stage, or it cannot hold this program.
         """
         with mlir_context():
-            if stage not in _OWN_STAGES and (fixed := self._with_constant_floats()):
-                return fixed.mlir(stage, locations=locations, elide=elide, inline_weights=inline_weights)
-            return Printer(self._stages, self.weights if inline_weights else None, locations, elide).text(stage)
+            own = self if stage in _OWN_STAGES else self._with_constant_floats() or self
+            form = form_of(stage, keeps, workarounds)
+            return Printer(own._stages, own.weights if inline_weights else None, locations, elide, form).text(stage)
+
+    def bytecode(self, version: str | None = None, *, inline_weights: bool = False, workarounds: bool = True) -> bytes:
+        """The `stablehlo` stage as a portable artifact for StableHLO `version`, such as `"1.8.0"`, and later ones.
+
+        The default is the newest version. Raises `BridgeError` for an unknown one, or one that lacks an op or a type.
+        """
+        with mlir_context():
+            own = self._with_constant_floats() or self
+            printer = Printer(
+                own._stages, own.weights if inline_weights else None, False, None, Form(workarounds=workarounds)
+            )
+            return versioned_artifact(printer.module("stablehlo"), version)
+
+    def to_jax(self) -> Callable[..., Any]:
+        """The program as a function of JAX arrays, which works under `jax.jit` and closes over the weights.
+
+        It takes `seed=` if it draws random numbers, returns the new values of the inputs that it changes after its
+        results, and raises on a failed check. Raises `BridgeError` if StableHLO alone cannot run the program.
+        """
+        from bridge.api.to_jax import JaxFunction  # JAX is slow to import, and most programs do without it.
+
+        with mlir_context():
+            own = self._with_constant_floats() or self
+        return JaxFunction(own.convention, own.parameters, own.weights, own._portable_for, is_dynamic=bool(own.sizes))
+
+    def _portable_for(self, shapes: Sequence[Sequence[int]]) -> ir.Operation:
+        self._stages.require_values()
+        if not self.sizes:
+            return self._stages.module("stablehlo")
+        static = self._specialized(shapes, None)
+        return static._stages.module("stablehlo") if static else refined(self._stages.module("stablehlo"), shapes)
 
     def note_floats(self, operands: Sequence[torch.Tensor]) -> None:
         """Take over the values of the varying floats from the tensors that a call passes to `main`."""
@@ -139,7 +185,8 @@ class Exported:
         with mlir_context():
             module = self._stages.module("hybrid").clone(ip=False).operation
             weight_files.inline_arguments(module, [p.name for p in self.parameters], tensors)
-            return Exported(module, Convention.positional([], self.convention.results), self._options)
+            options = dataclasses.replace(self._options, passes=self._stages.pipeline.user_passes)
+            return Exported(module, Convention.positional([], self.convention.results), options)
 
     def save(self, path: str | os.PathLike[str], *, gradients: bool = False) -> None:
         """Write the program and its weights to one file, for `bridge.load`.
@@ -157,6 +204,8 @@ class Exported:
 
     def _saved_gradient(self) -> SavedGradient:
         """For all inputs of floating type, or for none if one of those has no gradient."""
+        if self.sizes:
+            raise BridgeError("a program with dynamic sizes cannot be saved with gradients", fix="use fixed sizes")
         trained = [weight.requires_grad for weight in self.weights.values()]
         inputs = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters if not p.is_weight]
         try:
@@ -184,23 +233,44 @@ class Exported:
         weights: str = "file",
         locations: bool = False,
         elide: int | None = None,
+        keeps: Sequence[str] = (),
+        workarounds: bool = True,
     ) -> None:
         """Write a stage's text. Weights go into a safetensors `file` beside it, go `inline`, or stay `arguments`.
 
-        The text and that file are stamped with one id, which `bridge.parse` checks. `locations` and `elide` are as for
+        The text and that file are stamped with one id, which `bridge.parse` checks. The other options are as for
         `mlir`. Raises `BridgeError` as that does, or if a file cannot be written.
         """
+        with mlir_context():
+            printer = self._printer(weights, locations, elide, form_of(stage, keeps, workarounds))
+            if not has_main(stage):
+                return write_atomically(path, printer.text(stage))
+            return self._write(path, printer.module(stage), weights, lambda module: printer.print(module).encode())
+
+    def write_bytecode(
+        self,
+        path: str | os.PathLike[str],
+        version: str | None = None,
+        *,
+        weights: str = "file",
+        workarounds: bool = True,
+    ) -> None:
+        """Write what `bytecode` gives. The weights go where they do for `write_mlir`."""
+        with mlir_context():
+            module = self._printer(weights, False, None, Form(workarounds=workarounds)).module("stablehlo")
+            self._write(path, module, weights, functools.partial(versioned_artifact, version=version))
+
+    def _printer(self, weights: str, locations: bool, elide: int | None, form: Form) -> Printer:
         if weights not in WEIGHT_PLACES:
             raise BridgeError(f"weights cannot go to {weights!r}", fix=f"use one of {', '.join(WEIGHT_PLACES)}")
-        with mlir_context():
-            if fixed := self._with_constant_floats():
-                return fixed.write_mlir(path, stage, weights=weights, locations=locations, elide=elide)
-        if weights != "file" or not self.weights or stage not in MODULE_STAGES:
-            text = self.mlir(stage, locations=locations, elide=elide, inline_weights=weights == "inline")
-            return write_atomically(path, text)
-        with mlir_context():
-            module = self._stages.module(stage)
-            return weight_files.write_with_weights(Path(path), module, self.weights, locations=locations, elide=elide)
+        own = self._with_constant_floats() or self
+        return Printer(own._stages, own.weights if weights == "inline" else None, locations, elide, form)
+
+    def _write(self, path: Any, module: ir.Operation, weights: str, serialize: Callable[[ir.Operation], bytes]) -> None:
+        floats = self._marked.floats if self._marked else ()
+        if weights == "file" and (stored := {name: x for name, x in self.weights.items() if name not in floats}):
+            return weight_files.write_with_weights(Path(path), module, stored, serialize)
+        return write_atomically(path, serialize(module))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Exported:
         twin = object.__new__(type(self))
@@ -243,10 +313,10 @@ class Exported:
     def differentiate(self, wanted: Sequence[bool] | None = None) -> Derivative[Exported]:
         """The `forward` and `backward` programs for the gradients of all of `main`'s arguments, or those `wanted`.
 
-        Raises `BridgeError` if the program was read from IR or has dynamic sizes.
+        Raises `BridgeError` if the program was read from IR.
         """
-        if self._marked is None or self.sizes:
-            raise BridgeError("this program has no gradient to export", fix="export it from Python, with fixed sizes")
+        if self._marked is None:
+            raise BridgeError("this program has no gradient to export", fix="export it from Python")
         if wanted is None:
             wanted = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters]
         derived = dataclasses.replace(self._options, keep_whole=())
@@ -330,13 +400,18 @@ class Exported:
 
     def compile_for(self, shapes: Sequence[Sequence[int]], target: Any) -> Program:
         """Compile a dynamic program for arguments of these shapes. Raises `BridgeError` if it does not take them."""
-        assert self.sizes is not None
-        sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
         with mlir_context(), self._options.dumping_graphs():
-            if self._marked is not None:
-                graph = specialize(self._marked.graph, self.sizes, sizes)
-                static = dataclasses.replace(self._marked, graph=graph, sizes=None)
-                return Exported.of(static, self._options, target).compile(target)
+            if static := self._specialized(shapes, target):
+                return static.compile(target)
             self._stages.require_values()
             executable = resolve_target(target).compile_for(self._stages, shapes)
         return Program(self, executable, executable.callbacks, target)
+
+    def _specialized(self, shapes: Sequence[Sequence[int]], target: Any) -> Exported | None:
+        """A dynamic program for arguments of these shapes, which it must take. None if it has no graph."""
+        assert self.sizes is not None
+        sizes = self.sizes.solve([parameter.name for parameter in self.parameters], shapes)
+        if self._marked is None:
+            return None
+        graph = specialize(self._marked.graph, self.sizes, sizes)
+        return Exported.of(dataclasses.replace(self._marked, graph=graph, sizes=None), self._options, target)

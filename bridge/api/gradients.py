@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
 from bridge.adapters.torch import is_transforming
 from bridge.adapters.torch_functorch import is_legacy_batch, keeps_graph, outside_transforms, version_of
+from bridge.adapters.torch_sizes import GuardError, noting_guards
 from bridge.api.transformed import NO_SEED, WRONG_DRAWS, Transformed
 from bridge.autodiff.expansion import expand_marks
 from bridge.autodiff.programs import Backward, JointGraph
 from bridge.capture.captured import Captured
 from bridge.capture.convention import Convention, Template
+from bridge.capture.dynamic_shapes.specs import for_inputs
 from bridge.errors import BridgeError, GradientWarning, bridge_error_like, warn
-from bridge.graph.nodes import outputs
+from bridge.graph.nodes import example, outputs, placeholders
 from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.ir.context import mlir_context
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
@@ -76,7 +79,7 @@ class Derivative(Generic[ExportedT]):
                 graph = run_graph_passes(graph, [GraphPass(method, _with_last(rewrite, wanted))])
         except BridgeError as error:
             graph, self.failure = expand_marks(captured.graph, DEFAULT_GRADIENT, is_differentiated=True), error
-        with stage("differentiate"):
+        with stage("differentiate"), self._for_all_sizes():
             self.split = JointGraph(graph, wanted, captured.written)
         convention = dataclasses.replace(
             captured.convention, results=_tuple_of(len(outputs(self.split.forward))), views=None
@@ -87,13 +90,23 @@ class Derivative(Generic[ExportedT]):
             )
         )
 
+    @contextlib.contextmanager
+    def _for_all_sizes(self) -> Iterator[None]:
+        try:
+            with noting_guards(example(placeholders(self._captured.graph)) if self._captured.sizes else []) as assumed:
+                yield
+            self._assumed = assumed
+        except GuardError as error:
+            raise BridgeError(f"the gradient depends on a dynamic size: {error}", fix="use fixed sizes") from None
+
     def export(self, backward: Backward) -> ExportedT:
         """One of the backward graphs of `split`, as a program."""
         given = len(backward.graph.find_nodes(op="placeholder")) - len(backward.reads)
         names = [*(f"saved_{position}" for position in backward.reads), *(f"cotangent_{k}" for k in range(given))]
-        return self._derive(
-            Captured(backward.graph, Convention.positional(names, _tuple_of(len(backward.gives))), {}, [], None)
-        )
+        convention = Convention.positional(names, _tuple_of(len(backward.gives)))
+        fakes = example(placeholders(backward.graph))
+        sizes = self._captured.sizes and for_inputs(self._captured.sizes, fakes, self._assumed)
+        return self._derive(Captured(backward.graph, convention, {}, [], None, sizes))
 
     def layout(self) -> tuple[Sequence[bool], Sequence[int], tuple[bool, ...]]:
         """Which results depend on a wanted input, which inputs are saved, and which results have a gradient."""

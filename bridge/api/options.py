@@ -14,10 +14,12 @@ from typing import Any
 
 from torch import fx
 
+from bridge.capture.module_operands import noting_operands
 from bridge.errors import BridgeError
 from bridge.graph.nodes import print_graph
 from bridge.graph.passes.manager import observing_graphs
-from bridge.graph.passes.outline import require_keepable
+from bridge.graph.passes.outline import keeps_module, require_keepable
+from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
@@ -29,8 +31,8 @@ from bridge.support.files import write_atomically
 class Options:
     """The keyword arguments of `export` and `compile`. Pickles name this class, so a new field needs a default."""
 
-    passes: Sequence[Pass | str] = ()
-    """Passes to run on the hybrid IR, before the dialects' own."""
+    passes: Sequence[Pass | Pattern | str] = ()
+    """Patterns for the captured graph, and passes to run on the hybrid IR before the dialects' own."""
     optimize: bool = True
     """Whether to run the dialects' optimizations."""
     allow_custom_calls: bool = False
@@ -43,6 +45,8 @@ class Options:
     """The ATen ops and the modules that stay in the IR as `stablehlo.composite`."""
     gradient: str = DEFAULT_GRADIENT
     """How to differentiate: by reversing the program, or by a method that a dialect offers."""
+    composite_operands: str = "first-use"
+    """The order of the operands of a module that is kept whole: that of their `first-use`, or its `signature`."""
 
     @staticmethod
     def of(given: dict[str, object]) -> Options:
@@ -52,18 +56,34 @@ class Options:
             raise BridgeError(f"there is no option {', '.join(sorted(unknown))}", fix=f"use {', '.join(known)}")
         options = Options(**given)  # type: ignore[arg-type]
         is_list = isinstance(options.passes, list | tuple)
-        if not is_list or not all(isinstance(step, Pass | str) for step in options.passes):
+        if not is_list or not all(isinstance(step, Pass | Pattern | str) for step in options.passes):
             raise BridgeError(
-                "passes must be a list of passes or their names", fix="make one with @bridge.register_pass"
+                "passes must be a list of passes or their names",
+                fix="make one with @bridge.register_pass or bridge.pattern",
             )
         require_keepable(options.keep_whole)
+        if options.composite_operands not in ("first-use", "signature"):
+            cause = f"composite_operands cannot be {options.composite_operands!r}"
+            raise BridgeError(cause, fix='use "first-use" or "signature"')
         gradient_rewrites(options.gradient)
         return options
+
+    @property
+    def patterns(self) -> list[Pattern]:
+        """Those of `passes` that work on the captured graph."""
+        return [step for step in self.passes if isinstance(step, Pattern)]
+
+    def capturing(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which a capture notes what these options need."""
+        if self.keep_whole and self.composite_operands == "signature":
+            return noting_operands(functools.partial(keeps_module, self.keep_whole))
+        return contextlib.nullcontext()
 
     def pipeline(self) -> Pipeline:
         """The MLIR passes that these options ask for."""
         observe = dumping_into(Path(self.dump_dir)) if self.dump_dir is not None else None
-        return Pipeline(tuple(self.passes), self.optimize, self.allow_custom_calls, observe, self.dumping_graphs)
+        passes = tuple(step for step in self.passes if not isinstance(step, Pattern))
+        return Pipeline(passes, self.optimize, self.allow_custom_calls, observe, self.dumping_graphs)
 
     def dumping_graphs(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the graph after each FX pass goes to `dump_dir`."""

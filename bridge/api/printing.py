@@ -11,16 +11,37 @@ from torch_mlir import ir
 from bridge.api import weights as weight_files
 from bridge.errors import BridgeError
 from bridge.ir.text import print_module
+from bridge.lowering.linalg import to_linalg
+from bridge.lowering.pipeline import DEFAULT_FORM, Form, kept_dialects
 from bridge.lowering.routes import stage_text
 from bridge.lowering.stages import Stages
 from bridge.lowering.torch_dialect import to_torch_dialect
-from bridge.ops.dialects import dialect_stages
+from bridge.ops.dialects import dialect_stages, import_installed
+from bridge.ops.irdl_files import irdl_text
+from bridge.ops.registry import is_dialect
+from bridge.ops.spelling import print_exact
 from bridge.runtime.compiler import libraries_of
 
-MODULE_STAGES = ("hybrid", "optimized", "runtime", "stablehlo")
-"""The stages that have a `main` with the program's arguments and results."""
-_RESERVED = ("fx", *MODULE_STAGES, "kernels", "torch")
+_MODULE_STAGES = ("hybrid", "optimized", "runtime", "stablehlo", "linalg")
+_RESERVED = ("fx", "hybrid", "optimized", "runtime", "stablehlo", "kernels", "torch")
 """A dialect's stage of any other name wins over ours, so that adding a stage here breaks no dialect."""
+
+
+def has_main(stage: str) -> bool:
+    """Whether a stage is a module whose `main` has the program's arguments and results."""
+    return stage in _MODULE_STAGES and (stage in _RESERVED or stage not in dialect_stages())
+
+
+def form_of(stage: str, keeps: object, workarounds: bool) -> Form:
+    """The form that these options ask for. Raises `BridgeError` if they do not apply to the stage."""
+    form = Form(kept_dialects(keeps), bool(workarounds))
+    if form != DEFAULT_FORM and stage not in ("stablehlo", "linalg"):
+        raise BridgeError(f"the {stage} stage has one form", fix="use keeps and workarounds with stablehlo or linalg")
+    if form.keeps:
+        import_installed(form.keeps)
+    if unknown := sorted(name for name in form.keeps if not is_dialect(name)):
+        raise BridgeError(f"there is no dialect {', '.join(unknown)} to keep", fix="write it as the hybrid stage does")
+    return form
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,25 +52,37 @@ class Printer:
     inlined: Mapping[str, torch.Tensor] | None
     locations: bool
     elide: int | None
+    form: Form = DEFAULT_FORM
 
     def text(self, stage: str) -> str:
         """Raises `BridgeError` if there is no such stage, or it cannot hold this program."""
         owners = {} if stage in _RESERVED else dialect_stages()
         if stage in owners:
-            return stage_text(self._module("optimized"), owners[stage], stage)
+            return stage_text(self.module("optimized"), owners[stage], stage)
         if stage not in STAGES:
             raise BridgeError(f"there is no stage {stage!r}", fix=f"use one of {', '.join(STAGES | owners)}")
         return STAGES[stage](self, stage)
 
-    def _module(self, stage: str) -> ir.Operation:
-        module = self.program.module(stage)
-        if self.inlined is not None:
-            module = module.clone(ip=False).operation
-            weight_files.inline_weights(module, self.inlined)
+    def module(self, stage: str) -> ir.Operation:
+        """The module of a stage that `has_main`."""
+        if self.inlined is None:
+            return self.program.module(stage, self.form)
+        if stage == "linalg":  # The constants are StableHLO's.
+            plain = dataclasses.replace(self, form=Form(self.form.keeps, False))
+            return to_linalg(plain.module("stablehlo"), self.form.keeps)
+        module = self.program.module(stage, self.form).clone(ip=False).operation
+        weight_files.inline_weights(module, self.inlined)
         return module
 
+    def print(self, module: ir.Operation) -> str:
+        """The text of a module."""
+        return print_exact(module, locations=self.locations, elide=self.elide)
+
     def _mlir(self, stage: str) -> str:
-        return print_module(self._module(stage), locations=self.locations, elide=self.elide)
+        return self.print(self.module(stage))
+
+    def _irdl(self, stage: str) -> str:
+        return irdl_text(self.program.module("hybrid"))
 
     def _fx(self, stage: str) -> str:
         if (captured := self.program.captured) is None:
@@ -77,4 +110,6 @@ STAGES: dict[str, Callable[[Printer, str], str]] = {
     "kernels": Printer._kernels,
     "stablehlo": Printer._mlir,
     "torch": Printer._torch,
+    "linalg": Printer._mlir,
+    "irdl": Printer._irdl,
 }

@@ -83,6 +83,11 @@ class Program(Generic[ExportedT]):
         return [weight for weight in self.exported.weights.values() if weight.requires_grad]
 
     @property
+    def placement(self) -> dict[str, list[str]]:
+        """On a backend with a fallback, the ops that run on it and on `cpu`, under those names. Otherwise empty."""
+        return self.executable.placement
+
+    @property
     def backward(self) -> ExportedT:
         """The backward program of the latest call that wanted gradients. Raises `BridgeError` if none has."""
         if self._gradients.latest is None:
@@ -147,6 +152,10 @@ class DynamicProgram(Program):
 
     def runner(self, tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], Any]:
         return self.run
+
+    @property
+    def placement(self) -> dict[str, list[str]]:
+        return self._latest.placement if self._latest else {}
 
     @property
     def backward(self) -> Any:

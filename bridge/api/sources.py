@@ -21,6 +21,7 @@ from bridge.capture.dynamic_shapes.specs import dynamic_shapes_of, takes_dynamic
 from bridge.capture.exporting import capture
 from bridge.errors import BridgeError, warn
 from bridge.graph.passes.outline import unmatched
+from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.context import mlir_context
 from bridge.ir.passes import Pass
 from bridge.lowering import signature
@@ -32,7 +33,8 @@ from bridge.saving.verification import verify_program
 
 
 def export_checked(captured: Captured, options: Options, target: str | None = None) -> Exported:
-    """Build an `Exported`, after checking `keep_whole` and the dynamic shapes."""
+    """Build an `Exported`, after applying the patterns and checking `keep_whole` and the dynamic shapes."""
+    captured = captured.rewritten(options.patterns)
     if missing := options.keep_whole and unmatched(captured.expanded().graph, options.keep_whole):
         names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
         message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
@@ -47,13 +49,14 @@ def export(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
-    passes: Sequence[Pass | str] = (),
+    passes: Sequence[Pass | Pattern | str] = (),
     optimize: bool = True,
     allow_custom_calls: bool = False,
     dump_dir: str | os.PathLike[str] | None = None,
     dynamic_shapes: Any = None,
     keep_whole: Sequence[Any] = (),
     gradient: str = DEFAULT_GRADIENT,
+    composite_operands: str = "first-use",
     **unknown: Any,
 ) -> Exported:
     """Capture a function, a module or an `ExportedProgram` as IR, without running it.
@@ -67,6 +70,7 @@ def export(
         passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, dump_dir=dump_dir, **unknown
     )
     options |= {"dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
+    options["composite_operands"] = composite_operands
     chosen = Options.of(options)
     if not isinstance(args, tuple | list):
         raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
@@ -75,12 +79,15 @@ def export(
             if chosen.dynamic_shapes is not None:
                 raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
             if not takes_dynamic_numbers(f):
+                if chosen.keep_whole and composite_operands == "signature":
+                    cause = "an ExportedProgram does not say what its modules were called with"
+                    raise BridgeError(cause, fix="export the module itself")
                 return export_checked(adopt_exported(f), chosen)
             args, kwargs = (args, kwargs or {}) if args or kwargs else f.example_inputs or ((), {})
             options["dynamic_shapes"] = dynamic_shapes_of(f, args, kwargs)
             return export(f.module(), args, kwargs, **options)
         require_callable(f)
-        with capturing_on_host((args, kwargs)):
+        with capturing_on_host((args, kwargs)), chosen.capturing():
             captured = capture(f, *with_tensors(args, kwargs or {}), dynamic_shapes=chosen.dynamic_shapes)
         return export_checked(captured, chosen)
 

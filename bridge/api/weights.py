@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import glob
 import hashlib
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import safetensors
@@ -14,7 +15,6 @@ from torch_mlir import ir
 
 from bridge import hlo
 from bridge.errors import BridgeError, summary
-from bridge.ir.text import print_module
 from bridge.ir.walk import main_function
 from bridge.lowering import signature
 from bridge.runtime.executable import parameters_of
@@ -70,7 +70,10 @@ def _is_ours(path: Path) -> bool:
 def _names_file(text: Path, weights: Path) -> bool:
     """Whether `text` holds IR whose weights are in the file `weights`."""
     with contextlib.suppress(OSError), open(text, "rb") as file:
-        return f"{FILE} = {ir.StringAttr.get(weights.name)}".encode() in file.read(_HEAD_BYTES)
+        head = file.read(_HEAD_BYTES)
+        if head.startswith(b"ML\xefR"):  # Bytecode has its strings last.
+            return os.fsencode(weights.name) + b"\0" in head + file.read()
+        return f"{FILE} = {ir.StringAttr.get(weights.name)}".encode() in head
     return False
 
 
@@ -93,9 +96,9 @@ def _choose_file(path: Path) -> Path:
 
 
 def write_with_weights(
-    path: Path, module: ir.Operation, weights: Mapping[str, torch.Tensor], *, locations: bool, elide: int | None
+    path: Path, module: ir.Operation, weights: Mapping[str, torch.Tensor], serialize: Callable[[ir.Operation], bytes]
 ) -> None:
-    """Write a module's text to `path`, and its weights to a safetensors file beside it, with one stamp on both."""
+    """Write a module to `path`, and its weights to a safetensors file beside it, with one stamp on both."""
     tensors.require_storable(weights, parameters_of(module))
     beside, digest = _choose_file(path), hashlib.sha256()
     for piece in tensors.serialize(weights):
@@ -104,7 +107,7 @@ def write_with_weights(
     module.attributes[FILE], module.attributes[STAMP] = ir.StringAttr.get(beside.name), ir.StringAttr.get(stamp)
     # Neither file is replaced until both are written.
     with replacing(path) as text:
-        text.write(print_module(module, locations=locations, elide=elide).encode())
+        text.write(serialize(module))
         text.flush()
         with replacing(beside) as file:
             file.writelines(tensors.serialize(weights, {"producer": _PRODUCER, STAMP: stamp}))

@@ -34,7 +34,7 @@ from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.manager import PatternRewriter
 from bridge.graph.regions import region_call
 from bridge.graph.tracing import call_traced
-from bridge.graph.transforms import CUSTOM_GRADIENT, HOOK, JVP, MARKS, REBATCH, VJP
+from bridge.graph.transforms import CUSTOM_GRADIENT, FUSED, HOOK, JVP, MARKS, REBATCH, VJP
 from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
 from bridge.ops.registry import declaration_of
 
@@ -54,10 +54,13 @@ class DropCustomGradients(PatternRewriter):
     name = "drop-custom-gradients"
 
     def matches(self, node: fx.Node) -> bool:
-        return node.target in _CUSTOM
+        return node.target in (*_CUSTOM, FUSED.target)
 
     def replace(self, node: fx.Node) -> Any:
-        return list(map(self.read, region_call(node).carries))  # type: ignore[union-attr]
+        call: Any = region_call(node)
+        if call.op is FUSED:
+            return self.inline(self.apply(call.graphs[0]), list(map(self.read, call.captures)))
+        return list(map(self.read, call.carries))
 
 
 def _is_cut(node: fx.Node) -> bool:

@@ -22,6 +22,7 @@ from bridge.ops.verifier import number_dtype
 aten = torch.ops.aten
 
 _MAX_CHECKPOINTS = 256
+_DYNAMIC_CHECKPOINTS = 16  # For a carry whose size is not known.
 _CHECKPOINT_BYTES = 16 << 20
 _OPAQUE_CHECKPOINT_BYTES = 256 << 10
 
@@ -105,7 +106,8 @@ class _Checkpoints:
             return
         self.step = pruned(trip.forward, [outputs(trip.forward)[p] for p in self.needed], placeholders(trip.forward))
         first = [start[position] for position in self.needed]
-        size = max(sum(example(value).numel() * example(value).itemsize for value in first), 1)
+        sizes = [known_number(example(value).numel() * example(value).itemsize) for value in first]
+        size = _CHECKPOINT_BYTES // _DYNAMIC_CHECKPOINTS if None in sizes else max(sum(sizes), 1)
         has_opaque = any(activities[position].opaque for position in self.needed if position < len(activities))
         slots = min(max((_OPAQUE_CHECKPOINT_BYTES if has_opaque else _CHECKPOINT_BYTES) // size, 1), _MAX_CHECKPOINTS)
         known = _constant(count)

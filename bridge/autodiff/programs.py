@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from bridge.adapters.torch import OpOverload, is_custom, pytree
 from bridge.autodiff.activity import Activity
@@ -39,7 +40,22 @@ def _is_cheaper_to_repeat(node: fx.Node) -> bool:
     tensors = [
         fake for fake in pytree.tree_leaves(example([node, node.all_input_nodes])) if isinstance(fake, torch.Tensor)
     ]
-    return node.target.is_view or not node.all_input_nodes or all(fake.numel() <= _SMALL for fake in tensors)
+    return (
+        node.target.is_view
+        or not node.all_input_nodes
+        or all(statically_known_true(x.numel() <= _SMALL) for x in tensors)
+    )
+
+
+def _as_size(node: fx.Node) -> Any:
+    """A dynamic size as its expression, which needs nothing saved; any other node as it is."""
+    fake = example(node)
+    return fake if isinstance(fake, torch.SymInt) and not free_unbacked_symbols(fake) else node
+
+
+def _dynamic_sizes(nodes: Sequence[fx.Node]) -> set[Any]:
+    sizes = (size for fake in example(list(nodes)) for size in getattr(fake, "shape", ()))
+    return {size.node.expr for size in sizes if isinstance(size, torch.SymInt) and size.node.expr.free_symbols}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +79,7 @@ class JointGraph:
         self._observe = current_observer()  # Backward programs come later, but are for the same observer.
         self._scope = Scope()
         self._inputs = self._scope.inputs(example(placeholders(graph)))
+        self._is_dynamic = bool(_dynamic_sizes(self._inputs))
         self._tape = Tape(self._scope, graph, self._inputs, [Activity(flag) for flag in wanted])
         self._results = self._tape.forward()
         self._forward = set(self._scope.graph.nodes)
@@ -100,6 +117,8 @@ class JointGraph:
             ]
             gradients = self._tape.backward(cotangents)
             self._forward.update(self._tape.saves.values())
+            for node in scope.graph.nodes if self._is_dynamic else ():
+                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _as_size)
             self._reversed[given] = cotangents, gradients, *self._slice(gradients)
         return self._reversed[given]
 
@@ -112,6 +131,10 @@ class JointGraph:
                     saved.append(node)
                 else:
                     needed.update(node.all_input_nodes)
+        for node in self._inputs:  # A dynamic size is measured on a tensor that has it as a dimension.
+            if _dynamic_sizes([node]) - _dynamic_sizes(saved) if self._is_dynamic else ():
+                saved.append(node)
+                needed.add(node)
         return saved[::-1], [node for node in self._scope.graph.nodes if node in needed]
 
     def _forward_graph(self, results: list[Any]) -> fx.Graph:

@@ -10,7 +10,7 @@ from torch import fx
 
 from bridge.adapters.torch import OpOverload, is_custom
 from bridge.graph.nodes import all_nodes, subgraph
-from bridge.graph.passes.functionalize import WithoutMutation
+from bridge.graph.passes.functionalize import mutating_op
 from bridge.lowering.table import rules
 from bridge.ops import effects  # noqa: F401  It defines the ops below.
 from bridge.ops.definition import bind
@@ -38,15 +38,15 @@ DETERMINISTIC = _Deterministic()
 
 def draws(node: fx.Node, *, if_unknown: bool = True) -> bool:
     """Whether a node draws random numbers. A custom op's lowering may, unless the op says otherwise."""
-    op = node.target.op if isinstance(node.target, WithoutMutation) else node.target
+    op = mutating_op(node.target)
     if not is_custom(op):
         return _is_seeded(op)
-    if op.namespace == "bridge":  # type: ignore[union-attr]
+    if op.namespace == "bridge":
         return _is_seeded(op)
     is_random = declaration_of(op).is_random
     if is_random is None:
         return if_unknown or _is_seeded(op)
-    return is_random(**bind(op, node.args, node.kwargs))  # type: ignore[arg-type]
+    return is_random(**bind(op, node.args, node.kwargs))
 
 
 def has_draws(*graphs: fx.Graph) -> bool:

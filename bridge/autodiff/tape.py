@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from bridge import hlo
 from bridge.adapters.torch import OpOverload, pytree
 from bridge.autodiff import rules
 from bridge.autodiff.activity import Activity, activity_of, analyze_activity, region_activities
@@ -22,7 +23,7 @@ from bridge.autodiff.scopes import Scope, traced
 from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import bound_inputs, example, outputs, placeholders, run_graph
 from bridge.graph.regions import RegionCall, region_call
-from bridge.graph.transforms import HOOK
+from bridge.graph.transforms import FUSED, HOOK
 from bridge.lowering.sizes import known_number
 from bridge.ops.definition import bind
 from bridge.ops.registry import declaration_of
@@ -136,7 +137,7 @@ class Tape:
 
     @contextlib.contextmanager
     def _at(self, node: fx.Node) -> Iterator[None]:
-        outer, self.scope.origin = self.scope.origin, {"line": node.meta.get("line")}
+        outer, self.scope.origin = self.scope.origin, {key: node.meta.get(key) for key in ("line", "modules")}
         try:
             yield
         except BridgeError as error:
@@ -155,7 +156,7 @@ class Tape:
 
     def _record(self, node: fx.Node) -> Any:
         if (call := region_call(node)) and any(activity.is_active for activity in self.activities[node]):
-            state = self.scope.call(GET_STATE) if has_draws(*call.graphs) else None
+            state = self.scope.call(GET_STATE) if has_draws(*call.graphs[call.op is FUSED :]) else None
             results, residuals = call.op.forward(self.scope, call.map(self.read)) if call.op.forward else (None, None)
             self._kept[node] = residuals, state
             if results is not None:
@@ -246,8 +247,7 @@ class Tape:
             raise BridgeError(
                 cause, fix="write it in torch ops, or as a torch.library.custom_op with register_autograd"
             )
-        if node.target is aten.select.int and isinstance(args[2], int):
-            shape = _shape(args[0])
+        if node.target is aten.select.int and isinstance(args[2], int) and hlo.is_static(shape := _shape(args[0])):
             pieces = self._cotangents.pop(node).selected_from(args[1] % len(shape), args[2] % shape[args[1]])
             self._cotangents.setdefault(args[0], Cotangent()).pieces.extend(pieces)
         elif node.target is operator.getitem:

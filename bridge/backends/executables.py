@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch_mlir import ir
 
 from bridge.autodiff.randomness import draws
@@ -26,6 +27,7 @@ from bridge.ir.dtypes import describe
 from bridge.ir.passes import Observer, run_passes
 from bridge.ir.walk import main_function
 from bridge.lowering.sizes import require_known_shapes
+from bridge.ops.spelling import spelled_exactly
 from bridge.ops.verifier import tensor_of
 from bridge.runtime.executable import Executable, Signature, graph_parameters
 
@@ -53,6 +55,21 @@ def prepared(captured: Captured, backend: Backend) -> Captured:
     return dataclasses.replace(captured, graph=graph)
 
 
+def _tensor(backend: Backend, array: Any, out: Spec) -> torch.Tensor:
+    tensor = backend.to_tensor(array)
+    given = describe(tensor.shape, tensor.dtype) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+    if given != describe(*out):
+        cause = f"the backend {backend.name} gives {given} for a result that is {describe(*out)}"
+        raise BridgeError(cause, fix="find the op with bridge.backends.first_difference, or correct to_tensor")
+    return tensor
+
+
+def run_table(backend: Backend, graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Run a reduced graph that takes and returns tensors."""
+    results = Interpreter(backend, None).run(graph, list(map(backend.to_array, inputs)))
+    return [_tensor(backend, *pair) for pair in zip(results, spec_of(example(outputs(graph))), strict=True)]
+
+
 class BackendExecutable(Executable):
     """Converts tensors to the backend's arrays and back, and checks what the backend returns."""
 
@@ -63,14 +80,6 @@ class BackendExecutable(Executable):
     @abc.abstractmethod
     def _run(self, arrays: list[Any], seed: torch.Tensor | None) -> list[Any]:
         """`execute` on the backend's arrays."""
-
-    def _tensor(self, array: Any, out: Spec) -> torch.Tensor:
-        tensor = self._backend.to_tensor(array)
-        given = describe(tensor.shape, tensor.dtype) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
-        if given != describe(*out):
-            cause = f"the backend {self._backend.name} gives {given} for a result that is {describe(*out)}"
-            raise BridgeError(cause, fix="find the op with bridge.backends.check_conformance, or correct to_tensor")
-        return tensor
 
     def execute(self, inputs: Sequence[torch.Tensor], seed: torch.Tensor | None) -> list[Any]:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -93,7 +102,9 @@ class TableExecutable(BackendExecutable):
 
     def _run(self, arrays: list[Any], seed: torch.Tensor | None) -> list[Any]:
         results = Interpreter(self._backend, seed).run(self._graph, arrays)
-        return [y if out is None else self._tensor(y, out) for y, out in zip(results, self._results, strict=True)]
+        return [
+            y if out is None else _tensor(self._backend, y, out) for y, out in zip(results, self._results, strict=True)
+        ]
 
 
 class ModuleExecutable(BackendExecutable):
@@ -107,7 +118,7 @@ class ModuleExecutable(BackendExecutable):
         run_passes(module, backend.mlir_passes, observe)
         assert backend.compiler is not None
         try:
-            self._function = backend.compiler(module)
+            self._function = backend.compiler(spelled_exactly(module))
         except BridgeError:
             raise
         except Exception as error:
@@ -122,4 +133,4 @@ class ModuleExecutable(BackendExecutable):
         if not isinstance(given, list | tuple) or len(given) != len(self._results):
             cause = f"the backend {self._backend.name} does not return main's {len(self._results)} results"
             raise BridgeError(cause, fix="return a list with one array for each")
-        return [self._tensor(array, out) for array, out in zip(given, self._results, strict=True)]
+        return [_tensor(self._backend, array, out) for array, out in zip(given, self._results, strict=True)]

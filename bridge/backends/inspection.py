@@ -27,7 +27,8 @@ from bridge.lowering.table import rules
 from bridge.ops.dialects import DEFAULT_GRADIENT
 
 
-def _captured(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Captured:
+def captured_call(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Captured:
+    """The graph of a call, with a node for each op."""
     if not callable(f) or not isinstance(args, tuple | list):
         raise BridgeError("this takes a function or a module, and a tuple of arguments", fix="write (x,) for one")
     with capturing_on_host():
@@ -42,7 +43,7 @@ def graph_of(
     It takes the call's tensors and then the weights, which are in its `meta["weights"]`, and returns a list.
     """
     with mlir_context():
-        captured = _captured(f, args, kwargs)
+        captured = captured_call(f, args, kwargs)
         graph = as_it_runs(captured.graph)
         module = as_module(ToPrims().apply(graph) if prims else decompose(graph, rules))
     module.meta["weights"] = dict(captured.weights)
@@ -65,7 +66,7 @@ def missing_primitives(
     if backend.primitives is None:
         raise BridgeError(f"the backend {target} has a compiler, not a table", fix="use check_conformance")
     with mlir_context():
-        captured = _captured(f, args, kwargs)
+        captured = captured_call(f, args, kwargs)
         graphs = [captured.graph]
         tensors: list[torch.Tensor] = [*Template.split((tuple(args), kwargs or {}))[0], *captured.weights.values()]
         if training and any(wanted := [tensor.requires_grad for tensor in tensors]):

@@ -14,6 +14,7 @@ from torch_mlir import ir
 from bridge.adapters.torch import OpOverload
 from bridge.errors import BridgeError
 from bridge.ir.passes import Pass
+from bridge.lowering.pipeline import kept_dialects
 from bridge.lowering.table import rules
 from bridge.ops.registry import overload
 from bridge.targets import named_targets
@@ -33,6 +34,9 @@ class Backend:
     mlir_passes: Sequence[Pass | str]
     to_array: Callable[[torch.Tensor], Any]
     to_tensor: Callable[[Any], torch.Tensor]
+    keeps: frozenset[str] = frozenset()
+    fallback: str | None = None
+    supports: frozenset[str] = frozenset()
 
     def __contains__(self, op: object) -> bool:
         return op in rules or op in (self.primitives or ())
@@ -69,6 +73,9 @@ def register_backend(
     mlir_passes: Sequence[Pass | str] = (),
     to_array: Callable[[torch.Tensor], Any] = _same,
     to_tensor: Callable[[Any], torch.Tensor] = _same,
+    keeps: Sequence[str] = (),
+    fallback: str | None = None,
+    supports: Sequence[str] | None = None,
 ) -> Backend:
     """Make `name` a target for `bridge.compile`, `torch.compile` and `register_device`. Give one of:
 
@@ -76,7 +83,12 @@ def register_backend(
     - `compiler(module)`: from a StableHLO module, a function of `main`'s arguments that returns its results.
 
     Both work on the backend's own arrays, which `to_array` and `to_tensor` convert from and to CPU tensors. Before
-    either, each of `fx_transforms` gets the graph; before the compiler, `mlir_passes` run on the module.
+    either, each of `fx_transforms` gets the graph; before the compiler, `mlir_passes` run on the module. A compiler
+    gets the ops of the dialects that it `keeps` as ops.
+
+    With `fallback="cpu"`, what the backend lacks runs on `cpu`. A compiler then gets a module for each group of its
+    ops: those that it keeps, and the ops, composites or dialects that it `supports`. With neither, that is StableHLO.
+
     Raises `BridgeError` if a target has this name already, or the arguments do not fit one another.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name):
@@ -94,7 +106,17 @@ def register_backend(
         raise BridgeError("fx_transforms must be a list of functions", fix="each takes a torch.fx.GraphModule")
     if not all(map(callable, (compiler or _same, to_array, to_tensor))):
         raise BridgeError("compiler, to_array and to_tensor must be functions", fix="pass the function itself")
+    kept = kept_dialects(keeps)
+    if fallback not in (None, "cpu"):
+        raise BridgeError(f"a backend cannot fall back on {fallback!r}", fix='use fallback="cpu"')
+    if compiler is None and (kept or supports is not None):
+        raise BridgeError("keeps and supports are for a compiler", fix="a table gets each op that is among its keys")
+    is_list = isinstance(supports, list | tuple | set) and all(isinstance(name, str) for name in supports)
+    if supports is not None and not (is_list and fallback):
+        raise BridgeError("supports lists names, for a backend with a fallback", fix='write supports=["stablehlo.add"]')
+    supported = frozenset((() if kept else ["stablehlo"]) if supports is None else supports)
     table = None if primitives is None else _table(primitives)
-    backends[name] = Backend(name, table, compiler, tuple(fx_transforms), tuple(mlir_passes), to_array, to_tensor)
+    steps = tuple(fx_transforms), tuple(mlir_passes)
+    backends[name] = Backend(name, table, compiler, *steps, to_array, to_tensor, kept, fallback, supported)
     named_targets[name] = lambda: backends[name]
     return backends[name]

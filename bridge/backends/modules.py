@@ -12,18 +12,14 @@ from torch import fx
 from bridge.adapters.torch import pytree
 from bridge.backends.interface import Transform
 from bridge.errors import BridgeError, raising_line, summary
-from bridge.graph.nodes import Rewriter, example, extract, outputs, placeholders, subgraph
+from bridge.graph.nodes import Rewriter, copy_graph, example, outputs, placeholders, subgraph
 from bridge.graph.tracing import call_traced
 from bridge.ir.dtypes import describe
 
 
-def _copy(graph: fx.Graph) -> fx.Graph:
-    return extract((node for node in graph.nodes if node.op != "output"), [], outputs(graph))
-
-
 def as_module(graph: fx.Graph) -> fx.GraphModule:
     """A copy of `graph` as a `GraphModule`, in which each region is a module of its own."""
-    root, copy = torch.nn.Module(), _copy(graph)
+    root, copy = torch.nn.Module(), copy_graph(graph)
     for node in copy.nodes:
         if line := node.meta.get("line"):
             code = str(line).partition(f":{line.line}: ")[2]
@@ -73,7 +69,7 @@ class _Reader(Rewriter):
 
 def transformed(graph: fx.Graph, transform: Transform) -> fx.Graph:
     """The graph after a user's transform, which sees each region first and by itself."""
-    graph = _copy(graph)
+    graph = copy_graph(graph)
     for node in graph.nodes:
         if (inner := subgraph(node)) is not None:
             node.meta["attribute"] = transformed(inner, transform)

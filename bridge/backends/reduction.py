@@ -20,6 +20,7 @@ from bridge.graph.passes.functionalize import functionalize
 from bridge.graph.passes.manager import PatternRewriter, run_graph_passes
 from bridge.graph.regions import region_ops
 from bridge.graph.tracing import Traced, trace
+from bridge.graph.transforms import MODULE_OPERANDS
 from bridge.lowering import pipeline  # noqa: F401  Importing it fills the table of rules.
 from bridge.lowering.implementations import Route, implementation_of
 from bridge.lowering.sizes import known_number
@@ -81,7 +82,9 @@ class _Reducer(PatternRewriter):
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.read)
         if op is torch.ops.bridge.counting.default:
             return self.call(aten.lt.Tensor, spec_of(fake), *args)
-        if is_custom(op) and op.namespace == "bridge":  # type: ignore[union-attr]
+        if op is MODULE_OPERANDS:
+            return None
+        if _is_ours(op):
             return self.copy(node, self.read)
         found = implementation_of(op, native=False) if is_custom(op) else None  # type: ignore[arg-type]
         if found and found.route is Route.TORCH and op not in self.implemented:
@@ -265,10 +268,14 @@ def is_respelled(op: OpOverload) -> bool:
     return op in _equivalents
 
 
+def _is_ours(op: Any) -> bool:
+    return is_custom(op) and op.namespace == "bridge"
+
+
 def primitive_set() -> list[OpOverload]:
     """List every op that a backend's table can be asked for, custom ops apart. One model needs few of them."""
     others = {*_equivalents, *DRAWS, *ON_HOST}
-    return sorted((op for op in rules if isinstance(op, OpOverload) and op not in others), key=str)
+    return sorted((op for op in rules if isinstance(op, OpOverload) and op not in others and not _is_ours(op)), key=str)
 
 
 def reduce_for_table(

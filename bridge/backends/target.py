@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from bridge.backends.executables import ModuleExecutable, TableExecutable, prepared
+from bridge.backends.fallback.compilers import compiler_with_fallback
+from bridge.backends.fallback.tables import table_with_fallback
 from bridge.backends.interface import Backend
 from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
+from bridge.lowering.pipeline import Form
 from bridge.lowering.stages import Stages
 from bridge.runtime.executable import Executable
 from bridge.targets import Target, resolve_target
@@ -27,12 +30,17 @@ class BackendTarget(Target):
 
     def compile(self, program: Stages) -> Executable:
         if self._backend.compiler and (program.captured or not self._needs_graph):
-            return ModuleExecutable(program.module("stablehlo"), self._backend, program.pipeline.observe)
+            if self._backend.fallback:
+                return compiler_with_fallback(program, self._backend)
+            module = program.module("stablehlo", Form(self._backend.keeps))
+            return ModuleExecutable(module, self._backend, program.pipeline.observe)
         if program.captured is None:
             cause = f"the backend {self} needs the FX graph, which a program read from IR does not have"
             raise BridgeError(cause, fix="compile it from its Python source")
         if program.pipeline.user_passes:
             raise BridgeError(f"the backend {self} runs no MLIR passes", fix="leave out passes=")
+        if self._backend.fallback:
+            return table_with_fallback(program, self._backend)
         return TableExecutable(program.captured, self._backend)
 
 

@@ -24,7 +24,7 @@ from bridge.graph.deferred.expansion import expand_module
 from bridge.graph.deferred.packing import pack
 from bridge.graph.deferred.records import DEFERRED, Block
 from bridge.graph.layouts import required_layouts
-from bridge.graph.nodes import GraphBuilder, all_nodes, from_module, placeholders
+from bridge.graph.nodes import Child, GraphBuilder, all_nodes, from_module, placeholders
 from bridge.graph.passes.counted_loops import CountedLoops
 from bridge.graph.passes.expand_inplace import ExpandInplace
 from bridge.graph.passes.functionalize import functionalize, has_mutation
@@ -150,7 +150,7 @@ def adopt_deferred(
     exported: torch.export.ExportedProgram,
     original: fx.Graph,
     blocks: Sequence[Block],
-    modules: Mapping[str, torch.nn.Module],
+    modules: Mapping[str, Child],
     may_pack: bool,
     **how: Any,
 ) -> Captured:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from bridge.capture.convention import Convention
 from bridge.capture.dynamic_shapes.size_rules import SizeRules
+from bridge.capture.failures import quietly
+from bridge.graph.passes.manager import run_graph_passes
 
 
 @dataclasses.dataclass
@@ -41,3 +45,10 @@ class Captured:
             return self
         plain = self.expand()
         return dataclasses.replace(self, graph=plain.graph, source=plain.source, expand=None)
+
+    def rewritten(self, passes: Sequence[Any]) -> Captured:
+        """The program after these graph passes; itself if they change nothing."""
+        graph = self.expanded().graph if passes else self.graph
+        with quietly() if passes else contextlib.nullcontext():  # PyTorch logs each guess of a pattern that fails.
+            result = run_graph_passes(graph, passes)
+        return self if result is graph else dataclasses.replace(self, graph=result, source=None, expand=None)

@@ -238,14 +238,14 @@ class _Capture:
         for varying in self.floats:
             floats[unique_name(varying.name, {*known, *floats})] = varying
         self._weights.make_inputs(exported, by_id, {id(x.tensor): name for name, x in floats.items()})
-        graph = from_module(exported.graph_module, self._weights.modules)
+        modules = self._weights.modules(by_id)
+        graph = from_module(exported.graph_module, modules)
         self._weights.refuse_frozen(graph, by_id)
         refuse_shared_changes(graph, self._notes.aliases)
         for node in all_nodes(graph) if self._refused else ():
             self._explain_refusal(node)
         convention = Convention.of_call(self._signature, self._leaves, self._returned)
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        modules = self._weights.modules
         how = {"convention": convention, "known": known, "autocast": autocast}
         # Packing would merge a value that a mark names with others.
         captured = adopt_deferred(exported, graph, self._blocks or [], modules, not self._notes.marks_transforms, **how)

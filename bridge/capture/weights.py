@@ -16,7 +16,7 @@ from bridge.adapters.torch_state import add_source, current_tracer, is_ordinary,
 from bridge.adapters.torch_tracer import without_function_modes
 from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError
-from bridge.graph.nodes import all_nodes, placeholders
+from bridge.graph.nodes import Child, all_nodes, placeholders
 
 _WEIGHT = "stands_for"  # In a node's meta: the id of the real tensor.
 
@@ -27,8 +27,7 @@ class Weights(Mapping[int, torch.Tensor]):
     def __init__(self, root: torch.nn.ModuleList, anchor: Any, *, with_gradients: bool) -> None:
         self.fakes: dict[int, torch.Tensor] = {}
         """Those that have been asked for."""
-        self.modules: dict[str, torch.nn.Module] = {}
-        """The modules that were reached, by their paths in the graph."""
+        self._modules: dict[str, torch.nn.Module] = {}
         self._root, self._tracer, self._mode = root, current_tracer(), anchor.fake_mode
         self._last = placeholders(self._tracer.graph)[-1]  # torch.export takes its inputs to come first.
         self._with_gradients = with_gradients
@@ -42,8 +41,20 @@ class Weights(Mapping[int, torch.Tensor]):
             # As a child of the root, it is known to the tracers of regions too.
             path = str(len(self._root))
             self._root.append(value)
-            self.modules.update(value.named_modules(prefix=path, remove_duplicate=False))
+            self._modules.update(value.named_modules(prefix=path, remove_duplicate=False))
             name_modules(self._tracer, value, f"{self._tracer.submodule_paths[self._root]}.{path}")
+
+    def modules(self, names: Mapping[int, str]) -> dict[str, Child]:
+        """The modules that were reached, by their paths in the graph. They are named as `names` has their tensors."""
+        prefixes = {}
+        for path, module in self._modules.items():
+            if "." not in path:
+                found = ((names.get(id(tensor), ""), own) for own, tensor in module.named_parameters())
+                prefixes[path] = next((name.removesuffix(own) for name, own in found if name.endswith(own)), "")
+        parts = {path: path.partition(".") for path in self._modules}
+        return {
+            path: (self._modules[path], (prefixes[top] + rest).strip(".")) for path, (top, _, rest) in parts.items()
+        }
 
     def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The fake of a tensor that the program has yet to reach."""

@@ -27,16 +27,20 @@ from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
 from bridge.ir.dtypes import describe, to_numpy
 from bridge.ir.passes import run_passes
-from bridge.ir.text import print_module
 from bridge.ops.dialects import import_installed
 from bridge.ops.drawings import drawers
 from bridge.ops.parsing import parse_module
+from bridge.ops.spelling import print_exact
 from bridge.saving.archive import is_saved_program
 from bridge.support.files import write_atomically
 from bridge.targets import resolve_target
 
 _SAVED = ".hlob"
 _COMMA_OUTSIDE_OPTIONS = re.compile(r",(?![^{(]*[})])")
+
+
+def _names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",") if name.strip()]
 
 
 def _prepare(arguments: argparse.Namespace) -> list[str]:
@@ -56,7 +60,7 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, lis
         "optimize": not arguments.no_optimize,
         "allow_custom_calls": arguments.allow_custom_calls,
         "dump_dir": arguments.dump_dir,
-        "keep_whole": [name.strip() for name in arguments.keep_whole.split(",") if name.strip()],
+        "keep_whole": _names(arguments.keep_whole),
     }
     read = functools.partial(read_input, filled=filled, named=named_sizes(arguments.inputs))
     if arguments.program.lower().endswith(_SAVED) or is_saved_program(arguments.program):
@@ -123,18 +127,32 @@ def export(arguments: argparse.Namespace) -> None:
     program = program.differentiate().backward if arguments.backward else program
     if arguments.bind:
         program = _bound(program, arguments.inputs, inputs)
+    keeps, workarounds = _names(arguments.keeps), not arguments.no_workarounds
+    is_text = arguments.locations or arguments.elide is not None or keeps
     if (arguments.output or "").lower().endswith(_SAVED):
-        if arguments.stage != "hybrid" or arguments.weights or arguments.locations or arguments.elide is not None:
+        if (
+            arguments.stage != "hybrid"
+            or arguments.weights
+            or is_text
+            or not workarounds
+            or arguments.bytecode is not None
+        ):
             cause = "a saved program has one form, with its weights inside"
-            raise BridgeError(cause, fix="leave out --stage, --weights, --locations and --elide")
+            raise BridgeError(cause, fix="leave out --stage, --weights, --locations, --elide and the like")
         program.save(arguments.output, gradients=arguments.gradients)
         return
     if arguments.gradients:
         raise BridgeError("only a saved program holds gradients", fix=f"add -o FILE{_SAVED}, or use --backward")
-    printing = {"locations": arguments.locations, "elide": arguments.elide}
-    if arguments.output not in (None, "-"):
-        is_device = os.path.exists(arguments.output) and not os.path.isfile(arguments.output)
-        place = arguments.weights or ("arguments" if is_device else "file")
+    printing = {"locations": arguments.locations, "elide": arguments.elide, "keeps": keeps, "workarounds": workarounds}
+    is_file = arguments.output not in (None, "-")
+    is_device = is_file and os.path.exists(arguments.output) and not os.path.isfile(arguments.output)
+    place = arguments.weights or ("arguments" if is_device else "file")
+    if arguments.bytecode is not None:
+        if is_text or not is_file or arguments.stage not in ("hybrid", "stablehlo"):
+            cause = "bytecode is the whole stablehlo stage, and goes to a file"
+            raise BridgeError(cause, fix="add -o FILE, and leave out --stage, --keeps, --locations and --elide")
+        program.write_bytecode(arguments.output, arguments.bytecode or None, weights=place, workarounds=workarounds)
+    elif is_file:
         program.write_mlir(arguments.output, arguments.stage, weights=place, **printing)
     elif arguments.weights == "file":
         raise BridgeError("the weights' file goes beside the IR's, which has no name", fix="add -o FILE.mlir")
@@ -188,7 +206,7 @@ def opt(arguments: argparse.Namespace) -> None:
     with mlir_context():
         module = parse_module(read_text(arguments.file), arguments.file)
         run_passes(module, passes, dumping_into(Path(arguments.dump_dir)) if arguments.dump_dir else None)
-        _write(print_module(module, locations=arguments.locations, elide=arguments.elide), arguments.output)
+        _write(print_exact(module, locations=arguments.locations, elide=arguments.elide), arguments.output)
 
 
 def ops(arguments: argparse.Namespace) -> None:

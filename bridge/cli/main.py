@@ -16,7 +16,7 @@ from bridge.cli.progress import reporting
 from bridge.errors import BridgeError, BridgeWarning, hide_frames, is_user_file
 
 _PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file or a saved program (.hlob)"
-_STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, torch, or a dialect's, such as qasm"
+_STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, linalg, irdl, torch, or a dialect's"
 _INPUTS = "for each argument: a type (f32[4,8], f32[batch,8]), a value (0.3, 0.3:f64, [1,2]) or a .npy file"
 
 
@@ -72,6 +72,11 @@ def build_parser() -> argparse.ArgumentParser:
         "--weights",
         choices=("file", "inline", "arguments"),
         help="put the weights in a safetensors file beside the output (the default with -o), in the IR, or nowhere",
+    )
+    export.add_argument("--keeps", metavar="A,B", default="", help="dialects whose ops stay in stablehlo or linalg")
+    export.add_argument("--no-workarounds", action="store_true", help="the plain form of the stablehlo stage")
+    export.add_argument(
+        "--bytecode", metavar="VERSION", nargs="?", const="", help="write portable StableHLO for this version"
     )
     export.add_argument("--gradients", action="store_true", help="save the gradient too, so that the program trains")
     export.add_argument("--bind", action="store_true", help="make the inputs' values and the weights constants")

@@ -19,7 +19,7 @@ from bridge.lowering.table import rules
 
 def primitive_set() -> str:
     """What a new backend must implement: the ops, with their signatures."""
-    signatures = sorted(str(schema(op)) for op in reduction.primitive_set() if not is_custom(op))
+    signatures = sorted(str(schema(op)) for op in reduction.primitive_set())
     ending = f"{len(signatures)} primitive overloads. Every other op is written with these, or is refused."
     return "\n".join([*signatures, "", ending])
 

@@ -164,6 +164,8 @@ class Dispatcher:
             return error
         if program.callbacks:
             return BridgeError("it is a custom op with no lowering")
+        if lacking := program.placement.get("cpu"):
+            return BridgeError(f"the backend {registration.target} lacks {', '.join(lacking)}")
         self.statistics.compiles += 1
         fakes = example(outputs(captured.graph))[: len(outputs(captured.graph)) - len(captured.written)]
         return _Kernel(program.executable, captured.convention.results.fill, [tuple(y.stride()) for y in fakes])

@@ -49,6 +49,12 @@ class ModuleCall:
     key: str
     class_name: str
     module: torch.nn.Module | None = dataclasses.field(compare=False)
+    path: str = dataclasses.field(default="", compare=False)
+    """Its name within the program, as in the names of its weights."""
+
+
+Child = tuple[torch.nn.Module, str]
+"""A module that was traced, and its `ModuleCall.path`."""
 
 
 def example(value: Any) -> Any:
@@ -107,6 +113,15 @@ def extract(nodes: Iterable[fx.Node], inputs: Sequence[Any], results: Sequence[A
     values: dict[Any, Any] = dict(zip(inputs, builder.inputs(example(list(inputs))), strict=True))
     interpret((node for node in nodes if node not in values), values, lambda x: builder.copy(x, values.__getitem__))
     return builder.finish(fx.map_arg(list(results), values.__getitem__))
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """A copy of a graph and of its regions, which may be edited in place."""
+    copy = extract((node for node in graph.nodes if node.op != "output"), [], outputs(graph))
+    for node in copy.nodes:
+        if (inner := subgraph(node)) is not None:
+            node.meta["attribute"] = copy_graph(inner)
+    return copy
 
 
 class GraphBuilder:
@@ -208,7 +223,7 @@ def line_of(node: fx.Node) -> SourceLine | None:
 class _Adopter(Rewriter):
     """Moves what PyTorch keeps in a module and in stack traces into each node's `meta`."""
 
-    def __init__(self, module: fx.GraphModule, children: Mapping[str, torch.nn.Module]) -> None:
+    def __init__(self, module: fx.GraphModule, children: Mapping[str, Child]) -> None:
         super().__init__()
         self.module = module
         self.children = children
@@ -240,12 +255,14 @@ class _Adopter(Rewriter):
             self.graph.erase_node(body)
             return results
         stack = node.meta.get("nn_module_stack") or {}
-        calls = tuple(ModuleCall(key, str(kind), self.children.get(path)) for key, (path, kind) in stack.items())
+        calls = tuple(
+            ModuleCall(key, str(kind), *self.children.get(path, (None, path))) for key, (path, kind) in stack.items()
+        )
         function = self._autograd_function(node.meta.get("stack_trace") or "")
         return self.copy(node, self.read, line=self.line, modules=calls or None, autograd_function=function)
 
 
-def from_module(module: fx.GraphModule, children: Mapping[str, torch.nn.Module] | None = None) -> fx.Graph:
+def from_module(module: fx.GraphModule, children: Mapping[str, Child] | None = None) -> fx.Graph:
     """One of PyTorch's graphs in this form. `children` has the modules that were traced, by their paths."""
     adopter = _Adopter(module, children or {})
     return adopter.finish(adopter.run(module.graph))

@@ -48,7 +48,7 @@ def _strides(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     return None if is_symbolic and _shape_environment([tensor]) is None else tensor.stride()
 
 
-def _fresh(leaf: Any) -> Any:
+def fresh(leaf: Any) -> Any:
     """A distinct tensor for every argument, or tracing would take `x + x` for a function of one."""
     if not isinstance(leaf, torch.Tensor):
         return leaf
@@ -67,6 +67,11 @@ def signature_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable | 
     return (spec, torch.get_default_dtype(), *facts)
 
 
+def fake_mode_for(leaves: Sequence[Any]) -> FakeTensorMode:
+    """A new fake mode that knows the dynamic sizes of these values."""
+    return FakeTensorMode(shape_env=_shape_environment(leaves) or ShapeEnv(), allow_non_fake_inputs=True)
+
+
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
     """The graph of `function`. Its inputs are the tensors and symbolic numbers among the fake arguments."""
     leaves, spec = pytree.tree_flatten((args, kwargs))
@@ -80,9 +85,9 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
         return results
 
     def inputs() -> list[Any]:
-        return [_fresh(leaf) for leaf in leaves if _is_input(leaf)]
+        return [fresh(leaf) for leaf in leaves if _is_input(leaf)]
 
-    mode = FakeTensorMode(shape_env=_shape_environment(leaves) or ShapeEnv(), allow_non_fake_inputs=True)
+    mode = fake_mode_for(leaves)
     with mode, enable_python_dispatcher(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         if not is_tracing() and (graph := record(flat, inputs(), mode)) is not None:
             return Traced(graph, structure[-1])

@@ -1,4 +1,4 @@
-"""The nodes that stand for a derivative or a `vmap` inside a graph, until `autodiff.expansion` builds them."""
+"""The nodes that say how to differentiate, batch or outline a part of a graph. None is left when it runs."""
 
 from __future__ import annotations
 
@@ -41,6 +41,9 @@ MARKS = (VJP, JVP, UNBATCH, REBATCH)
 CHECKPOINT = _define("checkpoint(bool starts) -> ()", lambda starts: None)
 """Stands before and after the ops that a backward program is to run again, rather than save their values."""
 _library.impl("checkpoint", lambda starts: None, "CompositeExplicitAutograd")
+MODULE_OPERANDS = _define("module_operands(Tensor[] tensors) -> ()", lambda tensors: None)
+"""Starts a call of a module that is kept whole. It has the module's arguments, parameters and buffers."""
+_library.impl("module_operands", lambda tensors: None, "CompositeExplicitAutograd")
 
 
 def _only_in_gradients(call: RegionCall) -> Any:
@@ -84,3 +87,12 @@ the numbers of outputs and of inputs, and whether the region may not be differen
 """
 HOOK = register_region_op(RegionOp("hook", _only_in_gradients, _only_in_gradients, operands=1, has_carries=True))
 """Its region replaces the cotangent of its operand, which it takes as its one carry."""
+
+
+def _reverse_original(reversal: Any) -> list[Any]:
+    call = reversal.call
+    return reversal.pullback(reversal.scope, call.graphs[1], call.inputs, reversal.cotangents)
+
+
+FUSED = register_region_op(RegionOp("fused", lambda call: call.run(0), lambda call: call.run(0), _reverse_original))
+"""Runs its first region, a pattern's replacement. Its gradient is that of the second, which has what was replaced."""

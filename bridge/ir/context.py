@@ -61,8 +61,10 @@ def mlir_context() -> Iterator[ir.Context]:
         yield context
 
 
-def location(where: SourceLine | None) -> ir.Location:
-    return ir.Location.file(where.file, where.line, 0) if where else ir.Location.unknown()
+def location(where: SourceLine | None, path: str = "") -> ir.Location:
+    """A source line, with the `path` of the module that runs it. As a `NameLoc` that would name the op's results."""
+    line = ir.Location.file(where.file, where.line, 0) if where else ir.Location.unknown()
+    return ir.Location.fused([line], ir.StringAttr.get(path)) if path else line
 
 
 def source_line(loc: ir.Location) -> SourceLine | None:
@@ -79,9 +81,9 @@ def source_line(loc: ir.Location) -> SourceLine | None:
 
 
 @contextlib.contextmanager
-def located(where: SourceLine | None) -> Iterator[None]:
-    """Give new ops this line, and blame it for any `BridgeError`."""
-    with location(where) if where else contextlib.nullcontext():
+def located(where: SourceLine | None, loc: ir.Location | None = None) -> Iterator[None]:
+    """Give new ops this line, or a location that holds it, and blame it for any `BridgeError`."""
+    with loc or (location(where) if where else contextlib.nullcontext()):
         try:
             yield
         except BridgeError as error:
@@ -92,7 +94,8 @@ def located(where: SourceLine | None) -> Iterator[None]:
 @contextlib.contextmanager
 def before(op: ir.Operation) -> Iterator[None]:
     """A context in which new ops go in front of `op`, and get its source line."""
-    with ir.InsertionPoint(op), located(source_line(op.location)):
+    loc = op.location
+    with ir.InsertionPoint(op), located(source_line(loc), loc if isinstance(loc, ir.FusedLoc) else None):
         yield
 
 

@@ -11,13 +11,16 @@ STRING = r'"(?:[^"\\\n]|\\.)*"'
 _STRING_OR_DIALECT_TYPE = re.compile(rf"{STRING}|!(?!llvm\.|torch\.)\w+\.(\w+)<(?:[^<>\"]|<[^<>\"]*>)*>")
 
 
-def print_module(module: ir.Operation, *, locations: bool = False, elide: int | None = None) -> str:
+def print_module(
+    module: ir.Operation, *, locations: bool = False, elide: int | None = None, is_verified: bool = False
+) -> str:
     """The module's text. `elide` leaves out the values of constants with more elements than that."""
     text = module.get_asm(
         enable_debug_info=locations,
         use_local_scope=locations,
         large_elements_limit=elide,
         use_name_loc_as_prefix=True,
+        assume_verified=is_verified,
     )
     return _with_type_aliases(text).rstrip() + "\n"
 

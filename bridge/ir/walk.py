@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch_mlir import ir
 
@@ -67,8 +67,12 @@ def set_operands(op: ir.Operation, operands: Sequence[ir.Value], name: str | Non
     op.erase()
 
 
+def dialect_of(op: ir.Operation) -> str:
+    return op.name.partition(".")[0]
+
+
 def dialects_in(module: ir.Operation) -> set[str]:
-    return {op.name.partition(".")[0] for op in walk(module)}
+    return set(map(dialect_of, walk(module)))
 
 
 def main_function(module: ir.Operation) -> ir.Operation:
@@ -77,3 +81,28 @@ def main_function(module: ir.Operation) -> ir.Operation:
         if op.name == "func.func" and op.attributes["sym_name"].value == "main" and len(op.regions[0].blocks):
             return op
     raise BridgeError("the module has no function named main", fix="name the entry point `func.func @main`")
+
+
+def retype(module: ir.Operation, convert: Callable[[ir.Type], ir.Type]) -> None:
+    """Give every value in a module the type that `convert` makes of its own."""
+    for op in walk(module):
+        for value in (*op.results, *(argument for block in blocks(op) for argument in block.arguments)):
+            value.set_type(convert(value.type))
+        if op.name == "func.func":
+            old = op.attributes["function_type"].value
+            new = ir.FunctionType.get([*map(convert, old.inputs)], [*map(convert, old.results)])
+            op.attributes["function_type"] = ir.TypeAttr.get(new)
+
+
+def inline_region(op: ir.Operation, position: int, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+    """Build a copy of one of an op's regions at the insertion point, and return the values that it ends with."""
+    holder = op.clone(ip=False).operation
+    copy = holder.regions[position].blocks[0]
+    for old, new in zip(copy.arguments, arguments, strict=True):
+        old.replace_all_uses_with(new)
+    *ops, end = operations(copy)
+    results = list(end.operands)
+    for inner in ops:
+        ir.InsertionPoint.current.insert(inner.detach_from_parent().operation)
+    holder.erase()
+    return results

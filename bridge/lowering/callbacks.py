@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 from torch_mlir import ir
@@ -13,12 +14,12 @@ from bridge.adapters.torch import pytree
 from bridge.errors import BridgeError, SourceLine
 from bridge.ir.context import before, source_line
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import walk
+from bridge.ir.walk import dialect_of, walk
 from bridge.ops.definition import OpDefinition
 from bridge.ops.effects import EFFECTS
 from bridge.ops.lists import replace_results, result_types
 from bridge.ops.opaque import opaque_kind
-from bridge.ops.registry import definition_named
+from bridge.ops.registry import definition_for
 
 TARGET = "bridge.callback"
 
@@ -80,9 +81,14 @@ def _call_back(op: ir.Operation, definition: OpDefinition) -> list[hlo.Tensor]:
 @register_pass("call-back")
 def call_back(module: ir.Operation) -> None:
     """Replace every custom op that is left by a call to its PyTorch kernel."""
+    call_back_rest(module, ())
+
+
+def call_back_rest(module: ir.Operation, keeps: Collection[str]) -> None:
+    """`call_back`, but for the ops of the dialects that it `keeps`."""
     for op in walk(module):
-        definition = definition_named(op.name)
-        if definition is not None and op.name not in EFFECTS:
+        definition = definition_for(op)
+        if definition is not None and op.name not in EFFECTS and dialect_of(op) not in keeps:
             with before(op):
                 results = _call_back(op, definition)
             replace_results(op, results)

@@ -13,6 +13,7 @@ from torch_mlir.dialects import func
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.graph.passes.outline import Whole, composite
+from bridge.graph.transforms import MODULE_OPERANDS
 from bridge.ir.dtypes import element_type
 from bridge.ir.walk import operations, terminator
 from bridge.lowering import signature
@@ -42,6 +43,9 @@ def _require_tensors(whole: Whole, values: Sequence[Any]) -> None:
         if not isinstance(value, hlo.Tensor):
             cause = f"{whole.name} takes or returns a {value.kind.noun}, so it cannot be kept whole"
             raise BridgeError(cause, fix="keep only ops and modules that work on tensors")
+
+
+rule(MODULE_OPERANDS)(lambda out, tensors: None)
 
 
 @rule(composite)

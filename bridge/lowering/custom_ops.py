@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch_mlir import ir
@@ -19,7 +20,7 @@ from bridge.graph.passes.manager import observing_graphs
 from bridge.graph.tracing import trace
 from bridge.ir.context import before
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import walk
+from bridge.ir.walk import dialect_of, walk
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.implementations import Implementation, Route, implementation_of
 from bridge.lowering.importer import as_ir_value, check_results, import_graph
@@ -27,7 +28,7 @@ from bridge.lowering.sizes import Sizes
 from bridge.lowering.table import rules
 from bridge.ops.definition import OpDefinition, unbind, written_arguments
 from bridge.ops.lists import replace_results, result_types
-from bridge.ops.registry import definition_named, result_specs
+from bridge.ops.registry import definition_for, result_specs
 from bridge.ops.verifier import fake_arguments, flat_results, has_static_types
 
 _MAX_DEPTH = 32
@@ -62,7 +63,8 @@ def _dynamic_specs(definition: OpDefinition, op: ir.Operation) -> list[hlo.Spec]
     return sizes.spec(results)
 
 
-def _by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[Any]:
+def expand_by_torch(function: Callable[..., Any], definition: OpDefinition, op: ir.Operation) -> list[Any]:
+    """Build the ops of a function in torch ops, on the arguments of `op`."""
     arguments = definition.read(op)
 
     def run(**fakes: Any) -> list[Any]:
@@ -126,14 +128,20 @@ def _by_kernel(function: Callable[..., Any], definition: OpDefinition, op: ir.Op
     return hlo.custom_call(_kernel_libraries[key].target("run"), result_types(op), operands, has_side_effect=not specs)
 
 
-_ROUTES = {Route.TORCH: _by_torch, Route.BUILDER: _by_builder, Route.JAX: _by_jax, Route.KERNEL: _by_kernel}
+_ROUTES: dict[Route, Callable[..., Any]] = {
+    Route.TORCH: expand_by_torch,
+    Route.BUILDER: _by_builder,
+    Route.JAX: _by_jax,
+    Route.KERNEL: _by_kernel,
+    Route.REGIONS: operator.call,
+}
 
 
 def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implementation) -> None:
     source = f"the {implementation.route.value} rule for {definition.op}"
     with before(op):
         is_static = has_static_types(op)
-        if not is_static and implementation.route in (Route.JAX, Route.KERNEL):
+        if not is_static and implementation.route in (Route.JAX, Route.KERNEL, Route.REGIONS):
             raise BridgeError(f"{source} needs fixed sizes", fix=_FIXED_SIZES)
         specs = result_specs(op) if is_static else result_types(op)
         try:
@@ -146,13 +154,14 @@ def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implemen
     replace_results(op, [result for result in pytree.tree_leaves(results) if result is not None])
 
 
-def _expand_all(module: ir.Operation, *, native: bool) -> None:
-    """An implementation may use other custom ops, so this goes on until none is left."""
+def expand_custom_ops(module: ir.Operation, *, native: bool, keeps: Collection[str] = ()) -> None:
+    """Apply the rules, but to the dialects that it `keeps`. One may use other custom ops, so this goes on."""
     for _ in range(_MAX_DEPTH):
         pending = [
             (op, definition, implementation)
             for op in walk(module)
-            if (definition := definition_named(op.name))
+            if (definition := definition_for(op))
+            and dialect_of(op) not in keeps
             and (implementation := implementation_of(definition.op, native=native))
         ]
         if not pending:
@@ -166,10 +175,10 @@ def _expand_all(module: ir.Operation, *, native: bool) -> None:
 @register_pass("lower-custom-ops")
 def lower_custom_ops(module: ir.Operation) -> None:
     """Apply the registered torch, builder and JAX rules."""
-    _expand_all(module, native=False)
+    expand_custom_ops(module, native=False)
 
 
 @register_pass("lower-custom-ops-native")
 def lower_custom_ops_native(module: ir.Operation) -> None:
     """Apply the registered rules, preferring native kernels."""
-    _expand_all(module, native=True)
+    expand_custom_ops(module, native=True)

@@ -11,7 +11,7 @@ from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.ir.context import before, source_line
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import blocks, main_function, operations, replace, set_operands, terminator, walk
+from bridge.ir.walk import blocks, inline_region, main_function, operations, replace, set_operands, terminator, walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
 from bridge.lowering.signature import SEED, STATUS
@@ -164,28 +164,14 @@ class _Threader:
         return self._finish(twin, state, effects)
 
 
-def _evaluate_copy(block: ir.Block, arguments: list[ir.Value]) -> ir.Value:
-    """Build a copy of a loop's test at the insertion point."""
-    holder = block.owner.operation.clone(ip=False).operation
-    copy = holder.regions[0].blocks[0]
-    for old, new in zip(copy.arguments, arguments, strict=True):
-        old.replace_all_uses_with(new)
-    *ops, end = operations(copy)
-    result = end.operands[0]
-    for op in ops:
-        ir.InsertionPoint.current.insert(op.detach_from_parent().operation)
-    holder.erase()
-    return result
-
-
 def _move_test_into_body(op: ir.Operation) -> None:
     """A test can return nothing but its verdict, so one with effects runs before the loop and after each trip."""
-    test, body = blocks(op)
+    _, body = blocks(op)
     with before(op):
-        first = hlo.Tensor(_evaluate_copy(test, list(op.operands)))
+        first = hlo.Tensor(*inline_region(op, 0, list(op.operands)))
         end = terminator(body)
         with before(end):
-            following = _evaluate_copy(test, list(end.operands))
+            (following,) = inline_region(op, 0, list(end.operands))
         set_operands(end, [*end.operands, following])
         body.add_argument(first.type, op.location)
         types = [*op.results.types, first.type]

@@ -19,6 +19,7 @@ class Route(enum.Enum):
     BUILDER = "register_builder"
     JAX = "register_jax"
     KERNEL = "register_kernel"
+    REGIONS = "region_op"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,11 @@ def _registering(route: Route, op: object, replace: bool) -> Callable[[Function]
         return function
 
     return register
+
+
+def register_expansion(op: OpOverload, expand: Callable[..., Any]) -> None:
+    """Compile an op with regions by `expand(definition, op)`, which builds and returns its results."""
+    _registering(Route.REGIONS, op, True)(expand)
 
 
 def register_lowering(op: object, *, replace: bool = False) -> Callable[[Function], Function]:

@@ -18,7 +18,7 @@ from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, summary
 from bridge.graph.nodes import bound_inputs, example, placeholders, run_graph
 from bridge.graph.passes.decompose import decompose
-from bridge.graph.passes.functionalize import WithoutMutation
+from bridge.graph.passes.functionalize import WithoutMutation, mutating_op
 from bridge.graph.passes.manager import run_graph_passes
 from bridge.graph.passes.outline import Outline
 from bridge.graph.regions import region_ops
@@ -63,7 +63,7 @@ def _typed_like(fake: Any, value: Any) -> Any:
 
 
 def _custom_op(target: OpOverload | WithoutMutation, out: Any, args: Any, kwargs: Any) -> Any:
-    op = target.op if isinstance(target, WithoutMutation) else target
+    op = mutating_op(target)
     definition = definition_of(op)
     specs, nesting = pytree.tree_flatten(out)
     types = [definition.result_type(k, spec) for k, spec in enumerate(filter(None, specs))]
@@ -127,19 +127,27 @@ def import_graph(graph: fx.Graph, inputs: Sequence[Any], outer: Sizes | None = N
     """Build a decomposed graph at the insertion point, and return its outputs."""
     sizes, given, values = Sizes(outer), bound_inputs(graph, inputs), dict[fx.Node, Any]()
 
+    def read(argument: Any) -> Any:
+        if isinstance(argument, torch.SymInt):  # A gradient names the sizes of its forward program.
+            size = sizes.size(argument)
+            return size if isinstance(size, int) else hlo.Scalar(size.value)
+        return values[argument] if isinstance(argument, fx.Node) else argument
+
     def visit(node: fx.Node) -> Any:
         fake = example(node)
         if node in given:
             value = given[node]
         else:
             # A constant has the line of its first use.
-            with located(next(filter(None, (n.meta.get("line") for n in (node, *node.users))), None)):
+            line = next(filter(None, (n.meta.get("line") for n in (node, *node.users))), None)
+            calls = node.meta.get("modules")
+            with located(line, location(line, calls[-1].path) if calls and calls[-1].path else None):
                 if node.meta.get("is_table"):
                     value = hlo.table(fake)
                 elif node.op == "get_attr":
                     value = Subgraph(fake, sizes) if isinstance(fake, fx.Graph) else hlo.constant(fake)
                 else:
-                    value = _lower(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__), sizes)
+                    value = _lower(node, *fx.node.map_aggregate((node.args, node.kwargs), read), sizes)
         sizes.learn(fake, value := _typed_like(fake, value))
         return value
 

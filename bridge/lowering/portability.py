@@ -11,6 +11,8 @@ from bridge.adapters.mlir import stablehlo
 from bridge.ir.passes import register_pass
 from bridge.ir.patterns import Conversion, convert_ops
 
+INLINE = ("stablehlo-legalize-composite-to-call", "inline{default-pipeline=}", "symbol-dce")
+"""The passes that leave `main` alone in its module."""
 _WINDOW_ATTRIBUTES = ("window_dimensions", "window_strides", "window_dilations", "base_dilations")
 
 
@@ -73,8 +75,10 @@ def _without_reshape(op: ir.Operation) -> hlo.Tensor:
     return hlo.create("gather", op.result.type, operands, dimension_numbers=numbers, slice_sizes=window)
 
 
-_CONVERSIONS: dict[str, Conversion] = {
-    "shape.shape_of": lambda op: [hlo.size_vector(hlo.Tensor(op.operands[0]).shape).value],
+_SHAPE_OF: dict[str, Conversion] = {
+    "shape.shape_of": lambda op: [hlo.size_vector(hlo.Tensor(op.operands[0]).shape).value]
+}
+_WORKAROUNDS: dict[str, Conversion] = {
     "stablehlo.reduce_window": lambda op: [_with_channels_last(op).value] if _is_dynamic_pooling(op) else None,
     "stablehlo.dynamic_reshape": lambda op: None if op.result.type.has_static_shape else [_without_reshape(op).value],
 }
@@ -83,4 +87,10 @@ _CONVERSIONS: dict[str, Conversion] = {
 @register_pass("portable-dynamic-ops")
 def portable_dynamic_ops(module: ir.Operation) -> None:
     """Rewrite dynamic reshapes and pooling, and the `shape.shape_of` that CHLO's expansions use."""
-    convert_ops(module, _CONVERSIONS)
+    convert_ops(module, _SHAPE_OF | _WORKAROUNDS)
+
+
+@register_pass("shape-of-to-stablehlo")
+def shape_of_to_stablehlo(module: ir.Operation) -> None:
+    """Rewrite the `shape.shape_of` that CHLO's expansions use."""
+    convert_ops(module, _SHAPE_OF)

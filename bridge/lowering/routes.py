@@ -10,7 +10,7 @@ from bridge.errors import BridgeError
 from bridge.ir.passes import run_passes
 from bridge.ir.walk import dialects_in
 from bridge.lowering.custom_ops import lower_custom_ops
-from bridge.lowering.portability import portable_dynamic_ops
+from bridge.lowering.portability import INLINE, portable_dynamic_ops
 from bridge.lowering.signature import size_rules
 from bridge.ops.dialects import Dialect, dialects_of
 
@@ -43,5 +43,5 @@ def stage_text(optimized: ir.Operation, owner: Dialect, stage: str) -> str:
         raise BridgeError(f"the {stage} stage cannot have dynamic sizes", fix="export the program with fixed sizes")
     module = with_classical_lowered(optimized)
     others = [step for dialect in dialects_of(module) if dialect is not owner for step in dialect.lower]
-    run_passes(module, [*others, "stablehlo-legalize-composite-to-call", "inline{default-pipeline=}", "symbol-dce"])
+    run_passes(module, [*others, *INLINE])
     return owner.stages[stage](module)

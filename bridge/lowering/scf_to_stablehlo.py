@@ -14,6 +14,7 @@ from bridge.ir.dtypes import torch_dtype
 from bridge.ir.passes import register_pass
 from bridge.ir.patterns import Conversion, convert_ops
 from bridge.ir.walk import set_operands, terminator
+from bridge.ops.opaque import opaque_kind
 
 
 def as_tensor(value: ir.Value) -> hlo.Tensor:
@@ -21,6 +22,11 @@ def as_tensor(value: ir.Value) -> hlo.Tensor:
     if not isinstance(value.type, ir.RankedTensorType):
         raise BridgeError(f"a value of type {value.type} has no lowering", fix="use tensors and StableHLO ops")
     return hlo.Tensor(value)
+
+
+def as_carry(value: ir.Value) -> hlo.Tensor:
+    """`as_tensor`, but it lets the opaque value of a dialect that is kept pass."""
+    return hlo.Tensor(value) if opaque_kind(value.type) else as_tensor(value)
 
 
 def move_region(source: ir.Region, target: ir.Region, results: Sequence[ir.Value] | None = None) -> None:

@@ -13,7 +13,8 @@ from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.walk import walk
 from bridge.lowering.implementations import implementation_of
-from bridge.lowering.pipeline import Pipeline, to_hybrid
+from bridge.lowering.linalg import to_linalg
+from bridge.lowering.pipeline import DEFAULT_FORM, Form, Pipeline, to_hybrid
 from bridge.ops.dialects import dialects_of
 
 
@@ -28,7 +29,7 @@ class Stages:
     parsed: ir.Operation | None = None
     saves_from: int | None = None
     """In a forward program, the position of the first result that is only for the backward one."""
-    built: dict[str, ir.Operation] = dataclasses.field(default_factory=dict)
+    built: dict[object, ir.Operation] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def captured(self) -> Captured | None:
@@ -56,19 +57,22 @@ class Stages:
         """A module with the signature of `main`, if one is at hand."""
         return (vars(self).get("_packed") or self).built.get("hybrid")
 
-    def module(self, stage: str) -> ir.Operation:
-        """The module of `hybrid`, `optimized`, `runtime` or `stablehlo`."""
-        if stage not in self.built:
-            self.built[stage] = self._build(stage)
-        return self.built[stage]
+    def module(self, stage: str, form: Form = DEFAULT_FORM) -> ir.Operation:
+        """The module of `hybrid`, `optimized` or `runtime`, or that of `stablehlo` or `linalg` in some `form`."""
+        key = stage if form == DEFAULT_FORM else (stage, form)
+        if key not in self.built:
+            self.built[key] = self._build(stage, form)
+        return self.built[key]
 
-    def _build(self, stage: str) -> ir.Operation:
+    def _build(self, stage: str, form: Form) -> ir.Operation:
+        if stage == "linalg":
+            return to_linalg(self.module("stablehlo", Form(form.keeps, False)), form.keeps, self.pipeline.observe)
         if stage == "runtime" and self.packed is not self:
             return self.packed.module(stage)
         if stage == "optimized":
             return self.pipeline.optimized(self.module("hybrid"), is_differentiated=self.saves_from is not None)
         if stage != "hybrid":
-            return self.pipeline.lowered(self.module("optimized"), native=stage == "runtime")
+            return self.pipeline.lowered(self.module("optimized"), native=stage == "runtime", form=form)
         with self.pipeline.observing_graphs():
             hybrid = to_hybrid(self.captured, self.keep_whole) if self.captured else self.parsed
         if self.pipeline.observe:

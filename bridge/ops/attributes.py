@@ -45,6 +45,16 @@ def is_attribute(kind: Any) -> bool:
     return is_number(kind) or innermost(kind) in _OTHERS
 
 
+def choices(kind: Any, may_vary: bool) -> list[ir.Attribute | str]:
+    """The builtin kinds of attribute that `encode` gives for a schema type, and its value for a run-time number."""
+    name = kind.kind()
+    if name not in _NUMBERS:
+        return [{"ListType": "array", "ScalarTypeType": "type"}.get(name, "string")]
+    kinds = {bool: ["integer"], int: ["integer"], float: ["float", "integer"], complex: ["dense_array"]}
+    found = dict.fromkeys(base for number in _NUMBERS[name] for base in kinds[number])
+    return [*found, *[ir.StringAttr.get(RUN_TIME)] * may_vary]
+
+
 def encode(value: Any, kind: Any, run_time: list[hlo.Tensor]) -> ir.Attribute:
     """`value` as an attribute. Numbers known only at run time are appended to `run_time`."""
     name = kind.kind()

@@ -9,7 +9,7 @@ from bridge.ir.context import source_line
 from bridge.ir.passes import register_pass
 from bridge.ir.walk import blocks, operations
 from bridge.ops.opaque import OpaqueType, opaque_kind
-from bridge.ops.registry import definition_named
+from bridge.ops.registry import definition_for
 
 BRANCH_OPS: set[str] = set()
 """The MLIR ops that run just one of their regions, once. The records of the region ops fill this."""
@@ -26,7 +26,7 @@ def _linear_kind(value: ir.Value) -> OpaqueType | None:
 
 
 def _consumer(op: ir.Operation) -> str:
-    name = op.name if definition_named(op.name) else "a loop or a branch"
+    name = op.name if definition_for(op) else "a loop or a branch"
     where = source_line(op.location)
     return f"{name} on line {where.line}" if where else name
 
@@ -37,7 +37,7 @@ def _check_block(block: ir.Block, earlier: list[dict[ir.Value, ir.Operation]]) -
     scopes = [*earlier, consumed]
     local = set(block.arguments)
     for op in operations(block):
-        definition = definition_named(op.name)
+        definition = definition_for(op)
         for value in op.operands:
             if kind := _linear_kind(value):
                 culprit = next((scope[value] for scope in scopes if value in scope), None)

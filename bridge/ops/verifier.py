@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def _verify(definition: OpDefinition, op: ir.Operation) -> None:
     if definition.declaration.verify:
         args, kwargs = unbind(definition.op, arguments)
         definition.declaration.verify(*args, **kwargs)
-    if not has_static_types(op):
+    if not has_static_types(op) or definition.declaration.regions:  # Those are checked as they are inlined.
         return
     mode, fakes = fake_arguments(arguments)
     args, kwargs = unbind(definition.op, fakes)
@@ -95,14 +96,14 @@ def _verify(definition: OpDefinition, op: ir.Operation) -> None:
             raise BridgeError(f"result {position} has type {expected}, not {kind}")
 
 
-def attach_verifier(definition: OpDefinition) -> None:
+def attach_verifier(name: str, definition_for: Callable[[ir.Operation], Any]) -> None:
     verified: set[object] = set()
 
     class Verifier:
         @staticmethod
         def verify_invariants(op: ir.OpView) -> bool:
             # MLIR verifies after every pass, and programs repeat few distinct ops.
-            constants = op.attributes
+            constants, definition = op.attributes, definition_for(op.operation)
             key = (*operand_types(op), None, *op.results.types, *constants.items(), definition.op)
             if key in verified:
                 return True
@@ -117,4 +118,4 @@ def attach_verifier(definition: OpDefinition) -> None:
             verified.add(key)
             return True
 
-    ir.DynamicOpTrait.attach(definition.name, Verifier)
+    ir.DynamicOpTrait.attach(name, Verifier)

@@ -1,3 +1,3 @@
 """The compiler's own region ops, one record a file. Importing this package puts them in the table."""
 
-from bridge.regions import cond, switch, while_loop
+from bridge.regions import cond, declared, switch, while_loop

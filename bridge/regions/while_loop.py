@@ -16,7 +16,7 @@ from bridge.ir.context import before
 from bridge.ir.walk import terminator
 from bridge.lowering.control_flow import fill, ir_values, require_same_types, scalar
 from bridge.lowering.importer import Subgraph
-from bridge.lowering.scf_to_stablehlo import as_tensor, move_region
+from bridge.lowering.scf_to_stablehlo import as_carry, as_tensor, move_region
 from bridge.ops.effects import check
 from bridge.ops.opaque import wrap
 
@@ -62,14 +62,14 @@ def _while_to_stablehlo(op: ir.Operation) -> list[ir.Value]:
     verdict, *forwarded = terminator(test).operands
     if forwarded != list(test.arguments):
         raise BridgeError("scf.condition changes the loop's carry", fix="forward the region's arguments as they are")
-    converted = hlo.create_op("while", op.results.types, [as_tensor(value) for value in op.operands], regions=2)
+    converted = hlo.create_op("while", op.results.types, list(map(as_carry, op.operands)), regions=2)
     move_region(op.regions[0], converted.regions[0], [verdict])
     move_region(op.regions[1], converted.regions[1])
     return list(converted.results)
 
 
 def _for_to_stablehlo(op: ir.Operation) -> list[ir.Value]:
-    start, stop, step, *carry = map(as_tensor, op.operands)
+    (start, stop, step), carry = map(as_tensor, op.operands[:3]), list(map(as_carry, op.operands[3:]))
     types = [value.type for value in (start, *carry)]
     if (known := hlo.constant_value(step)) is None or known <= 0:
         check(step > 0, "the step of scf.for must be positive, but is {}", value=step, error=ValueError)

@@ -147,6 +147,8 @@ class Executable(abc.ABC):
         self.signature, self.parameters, self.written = signature, signature.parameters, signature.written
         self.callbacks: list[str] = []
         """The ops that run by a call back to PyTorch."""
+        self.placement: dict[str, list[str]] = {}
+        """If it is split between targets, the ops on each."""
         self.draws = signature.has_seed
         """Whether its results depend on the seed."""
         self._has_seed = signature.has_seed

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,12 @@ from torch_mlir import ir
 from bridge import hlo
 from bridge.adapters.torch import OpOverload, custom_ops, pytree, schema
 from bridge.errors import BridgeError, summary
-from bridge.ir.walk import blocks, operations, producer, replace, terminator, users, walk
+from bridge.ir.walk import blocks, operations, producer, replace, retype, terminator, users, walk
 from bridge.ops.definition import bind
 from bridge.ops.dialects import import_installed
 from bridge.ops.lists import result_types
 from bridge.ops.opaque import Opaque, opaque_kind, opaque_types, type_parameters, wrap
-from bridge.ops.registry import definition_named, definition_of
+from bridge.ops.registry import definition_for, definition_of
 from bridge.saving.values import MalformedError, from_json, to_json
 
 _TORCH, _MLIR, _ARGUMENTS = "hlo_bridge.torch.", "hlo_bridge.mlir.", "hlo_bridge.block_arguments"
@@ -41,16 +41,6 @@ def _custom_call(target: str, operands: Sequence[ir.Value], results: Sequence[ir
 
 def _stand_in(number: int) -> ir.Type:
     return ir.Type.parse(f"tuple<!stablehlo.token, tensor<{number}xi1>>")
-
-
-def _map_types(module: ir.Operation, convert: Callable[[ir.Type], ir.Type]) -> None:
-    for op in walk(module):
-        for value in (*op.results, *(argument for block in blocks(op) for argument in block.arguments)):
-            value.set_type(convert(value.type))
-        if op.name == "func.func":
-            old = op.attributes["function_type"].value
-            new = ir.FunctionType.get([*map(convert, old.inputs)], [*map(convert, old.results)])
-            op.attributes["function_type"] = ir.TypeAttr.get(new)
 
 
 def _encode_regions(op: ir.Operation) -> None:
@@ -71,7 +61,7 @@ def _encode_regions(op: ir.Operation) -> None:
 
 def _encode_op(op: ir.Operation) -> ir.Operation:
     attributes, config = dict(op.attributes.items()), dict[str, Any]()
-    if definition := definition_named(op.name):
+    if definition := definition_for(op):
         arguments = definition.read(op)
         wrapped = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, hlo.Tensor | Opaque)]
         holes = {id(leaf): {"operand": position} for position, leaf in enumerate(wrapped)}
@@ -94,10 +84,13 @@ def _encode_op(op: ir.Operation) -> ir.Operation:
     return call
 
 
+def _describe_parameter(value: Any) -> Any:
+    return value if type(value) is int else str(value) if isinstance(value, ir.Type) else {"value": to_json(value, {})}
+
+
 def _describe_type(kind: ir.Type) -> Any:
     if opaque := opaque_kind(kind):
-        parameters = [str(p) if isinstance(p, ir.Type) else p for p in type_parameters(kind)]
-        return {"name": opaque.name, "parameters": parameters}
+        return {"name": opaque.name, "parameters": list(map(_describe_parameter, type_parameters(kind)))}
     return str(kind)
 
 
@@ -106,7 +99,7 @@ def encode(module: ir.Operation) -> dict[str, str]:
     schemas = {}
     for op in walk(module):
         if not op.name.startswith(("stablehlo.", "func.")):
-            if definition := definition_named(op.name):
+            if definition := definition_for(op):
                 schemas[definition.op.name()] = definition.signature
             with ir.InsertionPoint(op):
                 replace(op, _encode_op(op).results)
@@ -120,7 +113,7 @@ def encode(module: ir.Operation) -> dict[str, str]:
             stand_ins[kind] = _stand_in(len(stand_ins))
         return stand_ins.get(kind, kind)
 
-    _map_types(module, convert)
+    retype(module, convert)
     if stand_ins:
         module.attributes[_TYPES] = ir.StringAttr.get(json.dumps([*map(_describe_type, stand_ins)]))
     return dict(sorted(schemas.items()))
@@ -134,9 +127,13 @@ def _read_type(described: Any) -> ir.Type:
     if described["name"] not in opaque_types:
         cause = f"the program needs the type !{described['name']}, which is not registered"
         raise BridgeError(cause, fix="import the code that defines it (--import FILE on the command line)")
-    return opaque_types[described["name"]].get(
-        *(p if type(p) is int else _read_type(p) for p in described["parameters"])
-    )
+    return opaque_types[described["name"]].get(*map(_read_parameter, described["parameters"]))
+
+
+def _read_parameter(described: Any) -> Any:
+    if isinstance(described, dict) and "value" in described:
+        return from_json(described["value"], {})
+    return described if type(described) is int else _read_type(described)
 
 
 def _find_ops(schemas: Mapping[str, str]) -> dict[str, OpOverload]:
@@ -219,7 +216,7 @@ def decode(module: ir.Operation, schemas: Mapping[str, str]) -> None:
         if _TYPES in module.attributes:
             table = json.loads(module.attributes[_TYPES].value)
             types = {_stand_in(number): _read_type(described) for number, described in enumerate(table)}
-            _map_types(module, lambda kind: types.get(kind, kind))
+            retype(module, lambda kind: types.get(kind, kind))
             del module.attributes[_TYPES]
         for previous, call in zip([module, *ops], ops, strict=False):
             if _target(call).startswith((_TORCH, _MLIR)):

@@ -23,7 +23,7 @@ from bridge.lowering.routes import with_classical_lowered
 from bridge.ops.dialects import dialects_of, import_installed, is_registered
 from bridge.ops.effects import EFFECTS
 from bridge.ops.parsing import check_nesting, parse_module
-from bridge.ops.registry import definition_named
+from bridge.ops.registry import definition_for
 from bridge.runtime.executable import parameters_of, portable_artifact
 from bridge.saving import archive, encoding, portable, tensors
 from bridge.saving.conventions import describe_convention, read_convention
@@ -80,7 +80,7 @@ def _portable(program: Saved) -> ir.Operation:
         cause = f"the program needs the custom call {target}, and a saved program cannot name native code"
         raise BridgeError(cause, fix="give that op a rule in torch ops with @bridge.register_lowering")
     run_passes(module, ["strip-debuginfo"])  # The file should not tell where its source was.
-    if not any(definition_named(op.name) and op.name not in EFFECTS for op in walk(module)):
+    if not any(definition_for(op) and op.name not in EFFECTS for op in walk(module)):
         module = Pipeline().lowered(module, native=False)
     elif signature.size_rules(module):
         _require_lowerable(module)

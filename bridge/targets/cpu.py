@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch_mlir import ir
+
 from bridge.ir.passes import Pass, run_passes
 from bridge.ir.walk import walk
 from bridge.lowering import routes
@@ -14,16 +16,20 @@ from bridge.runtime.refinement import refined
 from bridge.targets.protocol import Shapes, Target, named_targets, resolve_target
 
 
+def require_runnable(optimized: ir.Operation) -> None:
+    """Raise `BridgeError` if one of a module's dialects finds that this machine cannot run it."""
+    for dialect in dialects_of(optimized):
+        if dialect.check_runnable:
+            dialect.check_runnable(optimized)
+
+
 class XlaTarget(Target):
     """`xla`: StableHLO alone, on XLA's CPU client."""
 
     lowered = "stablehlo"
 
     def compile(self, program: Stages) -> Executable:
-        optimized = program.module("optimized")
-        for dialect in dialects_of(optimized):
-            if dialect.check_runnable:
-                dialect.check_runnable(optimized)
+        require_runnable(program.module("optimized"))
         return CpuExecutable(program.module(self.lowered))
 
     def compile_for(self, program: Stages, shapes: Shapes) -> Executable:

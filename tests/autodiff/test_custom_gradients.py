@@ -88,7 +88,8 @@ class Implicit(Function):
             return torch.autograd.grad(x.tanh(), x, g)[0]
 
 
-rounded = Round.apply
+def rounded(x):
+    return Round.apply(x)
 
 
 def several(x, w):
@@ -139,7 +140,7 @@ def test_gradients_match_eager(name):
 
 
 def test_a_saved_result_has_a_second_derivative():
-    assert gradgradcheck(bridge.compile(Exp.apply), [x.clone().requires_grad_() for x in (X, W)])
+    assert gradgradcheck(bridge.compile(lambda x, w: Exp.apply(x, w)), [x.clone().requires_grad_() for x in (X, W)])
 
 
 def test_vmap_keeps_the_backward():
@@ -168,6 +169,11 @@ def test_a_backward_that_cannot_be_captured_stops_only_the_gradient(function, re
     torch.testing.assert_close(compiled(X), (X * 2).round())
     with pytest.raises(bridge.BridgeError, match=f"(?s)backward method of {function.__name__} .*{reason}"):
         gradients(compiled, X)
+
+
+@pytest.mark.xfail(torch.__version__ >= "2.14", reason="`apply` is native there", raises=bridge.BridgeError)
+def test_an_apply_that_was_bound_before_the_capture():
+    torch.testing.assert_close(gradients(bridge.compile(Round.apply), X), gradients(Round.apply, X))
 
 
 class Once(Exp):

@@ -12,7 +12,7 @@ import bridge
 from bridge import BridgeError
 from bridge.cli.inputs import dynamic_dims, read_input
 from bridge.cli.main import build_parser, main
-from tests.helpers import filecheck, run_python
+from tests.helpers import filecheck, on_iree, run_python
 
 SOURCE = """
 import torch, bridge
@@ -260,3 +260,18 @@ def test_a_program_is_saved_with_its_gradients(cli):
     x = torch.ones(2, requires_grad=True)
     assert torch.autograd.grad(bridge.load("layer.hlob")(x), x)[0].tolist() == [2, 3]
     assert "only a saved program" in cli("export model.py:layer --input f32[2] --gradients", fails=True)
+
+
+def test_each_way_out_has_a_flag(cli):
+    linalg = cli("export model.py:layer --input f32[2] --stage linalg --weights inline")
+    cli("export model.py:layer --input f32[2] --bytecode 1.8.0 --weights inline -o layer.bc")
+    assert b"StableHLO_v1.8.0" in Path("layer.bc").read_bytes()[:40]
+    assert [on_iree(code)(torch.ones(2))[0].item() for code in (linalg, Path("layer.bc").read_bytes())] == [5.5, 5.5]
+    cli("export model.py:layer --input f32[2] --bytecode -o other.bc")
+    assert Path("other.safetensors").exists()
+    assert "goes to a file" in cli("export model.py:layer --input f32[2] --bytecode", fails=True)
+    Path("own.py").write_text("from dialects import dsp\ndef thin(x):\n    return dsp.decimate(x.flatten(), 2)")
+    text = cli("export own.py:thin --input f32[n,4] --stage stablehlo --keeps dsp --no-workarounds")
+    assert '"dsp.decimate"' in text and "dynamic_reshape" in text
+    assert "irdl.operation @decimate" in cli("export own.py:thin --input f32[8] --stage irdl")
+    assert "tensor<?x2xf32>" in cli("export model.py:layer --input f32[n,2] --backward")

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -75,3 +77,36 @@ def test_an_attribute_too_large_for_the_ir_is_left_out():
     module.seed = 2**70
     compiled = assert_matches_eager(torch.nn.Sequential(module), torch.ones(2), keep_whole=[torch.nn.Linear])
     assert "in_features = 2" in compiled.mlir()
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.late, self.unused, self.early = (nn.Parameter(torch.randn(3)) for _ in range(3))
+        self.register_buffer("offset", torch.randn(3))
+
+    def forward(self, query, key, mask=None, value=None):
+        return (value * self.early + self.offset) * key - query * self.late
+
+
+def test_a_modules_operands_can_follow_its_signature():
+    model = nn.ModuleDict({"mixer": Mixer()})
+
+    def program(a, b):
+        return model["mixer"](a, value=b, key=a)
+
+    inputs = torch.randn(3), torch.randn(3)
+    compiled = assert_matches_eager(program, *inputs, keep_whole=[Mixer], composite_operands="signature")
+    weights = ", ".join(f"%model_mixer_{name}" for name in ("late", "unused", "early", "offset"))
+    assert f'composite "module.Mixer" %a, %a, %b, {weights} ' in compiled.mlir()
+    assert 'composite "module.Mixer" %b, ' in bridge.export(program, inputs, keep_whole=[Mixer]).mlir()
+    gradients = [torch.autograd.grad(f(*inputs).sum(), model["mixer"].early) for f in (compiled, program)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_locations_carry_the_path_of_the_module():
+    layers = nn.ModuleList(nn.ModuleDict({"q_proj": nn.Linear(2, 2), "act": nn.GELU()}) for _ in range(2))
+    exported = bridge.export(lambda x: layers[1].act(layers[1].q_proj(x)), (torch.ones(2),))
+    for text in (exported.mlir("stablehlo", locations=True), exported.differentiate().backward.mlir(locations=True)):
+        assert re.search(r'dot_general.*"layers\.1\.q_proj".*test_composites\.py":\d+', text)
+        assert re.search(r'multiply.*"layers\.1\.act"', text)

@@ -17,7 +17,7 @@ from bridge.ir.context import mlir_context
 from bridge.ir.walk import walk
 from bridge.lowering.routes import with_classical_lowered
 from bridge.ops.effects import EFFECTS
-from bridge.ops.registry import definition_named
+from bridge.ops.registry import definition_for
 
 ONE_TEST_IN = 64
 
@@ -45,7 +45,7 @@ def assert_reads_back(exported, path):
     torch.testing.assert_close(loaded.weights, weights, rtol=0, atol=0, equal_nan=True)
     with mlir_context():
         original = with_classical_lowered(exported._stages.module("optimized"))
-        if any(definition_named(op.name) and op.name not in EFFECTS for op in walk(original)):
+        if any(definition_for(op) and op.name not in EFFECTS for op in walk(original)):
             assert _outline(loaded._stages.module("hybrid")) == _outline(original)
     return loaded
 

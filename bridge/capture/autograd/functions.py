@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,8 @@ def _forward(cls: Any, ctx: _Context, args: Sequence[Any], kwargs: dict[str, Any
         if cls.setup_context is torch.autograd.Function.setup_context:
             return cls.forward(ctx, *args, **kwargs)
         returned = cls.forward(*args, **kwargs)
-        cls.setup_context(ctx, tuple(args), returned)
+        (given := inspect.signature(cls.forward).bind(*args, **kwargs)).apply_defaults()
+        cls.setup_context(ctx, given.args, returned)
         return returned
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from bridge.adapters.torch import TorchDispatchMode, is_transforming
-from bridge.adapters.torch_autograd import APPLY_OWNER, CHECKPOINT_SCOPE
+from bridge.adapters.torch_autograd import APPLY_OWNER, CHECKPOINT_SCOPE, NATIVE_APPLY, checkpoint_contexts
 from bridge.adapters.torch_functorch import TRANSFORMS
 from bridge.capture.autograd import functions, hooks
 from bridge.capture.context import context
@@ -35,9 +35,10 @@ def _replacing(owner: Any, name: str, ours: Callable[..., Any]) -> contextlib.Ab
     return replacing_attribute(owner, name, either)
 
 
-def _checkpoint_scope(function: Any, preserve: bool, contexts: Any, /, *_: Any, **__: Any) -> Iterator[None]:
+def _checkpoint_scope(*args: Any, **kwargs: Any) -> Iterator[None]:
     CHECKPOINT(True)
-    with contextlib.nullcontext() if isinstance(own := contexts()[0], TorchDispatchMode) else own:
+    own, _ = checkpoint_contexts(*args, **kwargs)()
+    with contextlib.nullcontext() if isinstance(own, TorchDispatchMode) else own:
         yield
     CHECKPOINT(False)
 
@@ -49,7 +50,7 @@ def _replacing_apply(owner: Any, refused: Collection[type]) -> contextlib.Abstra
             return checkpoint(function, *given, use_reentrant=False)
         if _is_ours() and cls not in refused and origin_of_module(cls.__module__) > Origin.FIXED:
             return functions.apply(cls, *args, **kwargs)
-        return super(owner, cls).apply(*args, **kwargs)
+        return NATIVE_APPLY.__get__(None, cls)(*args, **kwargs)
 
     return replacing_attribute(owner, "apply", classmethod(apply))
 

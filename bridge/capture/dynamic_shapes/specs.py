@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import inspect
 import keyword
 import re
@@ -185,6 +187,19 @@ def _name_symbols(shapes: Sequence[Sequence[Any]], declared: Sequence[Mapping[in
     return symbols
 
 
+def _text(symbols: Mapping[Any, str], expression: Any) -> str:
+    names = {str(symbol): name for symbol, name in symbols.items()}
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), python_text(expression))
+
+
+def for_inputs(rules: SizeRules, fakes: Sequence[torch.Tensor], assumed: Sequence[Any]) -> SizeRules:
+    """The rules for a program that takes these tensors, whose sizes follow from the named ones, and assumes more."""
+    sizes = [[sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in fake.shape] for fake in fakes]
+    more = [_text(rules.symbols, each) for each in assumed if each.free_symbols <= rules.symbols.keys()]
+    shapes = [[_text(rules.symbols, size) for size in shape] for shape in sizes]
+    return dataclasses.replace(rules, shapes=shapes, assumptions=list(dict.fromkeys([*rules.assumptions, *more])))
+
+
 def size_rules(
     exported: torch.export.ExportedProgram, graph: fx.Graph, names: Sequence[str], dynamic: DynamicSizes | None = None
 ) -> SizeRules | None:
@@ -197,12 +212,7 @@ def size_rules(
     if not symbols:
         return None
     environment = next(size.node.shape_env for fake in fakes for size in fake if isinstance(size, torch.SymInt))
-    renaming = {symbol: sympy.Symbol(name) for symbol, name in symbols.items()}
-
-    def text(expression: Any) -> str:
-        return re.sub(r"\w+", lambda word: by_text.get(word[0], word[0]), python_text(expression))
-
-    by_text = {str(old): str(new) for old, new in renaming.items()}
+    text = functools.partial(_text, symbols)
     # PyTorch starts every range that the user left open at 2.
     declared = [
         (shapes[k][dim], given) for k, dims in enumerate(dynamic.dims if dynamic else []) for dim, given in dims.items()

@@ -375,3 +375,8 @@ def _returning(graph: fx.Graph, changed: Sequence[int], wanted: Sequence[int], o
     count = len(outputs(graph)) - len(changed)
     final = inputs | dict(zip(changed, results[count:], strict=True))
     return builder.finish([*results[:count], *(final[position] for position in wanted)])
+
+
+def mutating_op(target: Any) -> Any:
+    """The op behind a `WithoutMutation`; any other target as it is."""
+    return target.op if isinstance(target, WithoutMutation) else target

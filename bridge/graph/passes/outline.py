@@ -24,6 +24,7 @@ from bridge.graph.nodes import (
     subgraph,
 )
 from bridge.graph.passes.manager import PatternRewriter
+from bridge.graph.transforms import MODULE_OPERANDS
 from bridge.ops.definition import bind
 
 _PACKET = type(torch.ops.aten.add)
@@ -69,6 +70,12 @@ def _names_module(entry: Any, call: ModuleCall) -> bool:
     if isinstance(entry, type):
         return isinstance(call.module, entry) or call.class_name == f"{entry.__module__}.{entry.__qualname__}"
     return entry is call.module
+
+
+def keeps_module(entries: Sequence[Any], module: torch.nn.Module) -> bool:
+    """Whether one of the entries names this module."""
+    call = ModuleCall("", f"{type(module).__module__}.{type(module).__qualname__}", module)
+    return any(_names_module(entry, call) for entry in entries)
 
 
 def unmatched(graph: fx.Graph, entries: Sequence[Any]) -> list[Any]:
@@ -142,6 +149,9 @@ class Outline(PatternRewriter):
             # What the module was called with comes before its weights.
             weights = set(placeholders(group[0].graph)) - {inputs[0]} if inputs else set()
             inputs = sorted(dict.fromkeys(inputs), key=weights.__contains__)
+            if group[0].target is MODULE_OPERANDS and group[0].meta["modules"][-1] == owner:
+                listed: Any = group[0].args[0]
+                inputs = [*listed, *(x for x in inputs if x not in listed)]
             results = returned = [node for node in group if not inside.issuperset(node.users)]
             graph = extract([*filter(subgraph, used), *group], inputs, results)
         else:
