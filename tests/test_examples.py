@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -15,6 +16,7 @@ from examples import (
     teleport,
     vqe,
 )
+from tests.helpers import ROOT, run_python
 
 
 def test_teleportation_shows_its_ir(capsys):
@@ -70,3 +72,11 @@ def test_the_physics_informed_network_solves_its_equation():
 def test_the_learned_feedback_is_the_best_there_is():
     fidelity, best = learned_feedback.main()
     assert fidelity == pytest.approx(best, abs=1e-9)
+
+
+def test_the_accelerator_is_the_tutorials_and_trains_its_model():
+    done = run_python("examples/accelerator.py")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "matches: [1, 2, 1, 1]\non the npu: npu.LayerNorm npu.MatMul npu.Softmax" in done.stdout
+    blocks = re.findall(r"```python title=npu\n(.*?)```", (ROOT / "docs/dialect-tutorial.md").read_text(), re.DOTALL)
+    assert len(blocks) == 4 and all(block in (ROOT / "examples/accelerator.py").read_text() for block in blocks)

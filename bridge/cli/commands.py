@@ -26,7 +26,7 @@ from bridge.cli.programs import find_program, import_code, read_archive, read_te
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
 from bridge.ir.dtypes import describe, to_numpy
-from bridge.ir.passes import run_passes
+from bridge.ir.passes import Pass, run_passes
 from bridge.ops.dialects import import_installed
 from bridge.ops.drawings import drawers
 from bridge.ops.parsing import parse_module
@@ -43,14 +43,14 @@ def _names(listed: str) -> list[str]:
     return [name.strip() for name in listed.split(",") if name.strip()]
 
 
-def _prepare(arguments: argparse.Namespace) -> list[str]:
-    """Import what the user asked for, and return the names of their passes."""
+def _prepare(arguments: argparse.Namespace) -> list[Any]:
+    """Import what the user asked for, and return their patterns and the names of their passes."""
     for source in arguments.imports:
         import_code(source)
     passes = [name.strip() for name in _COMMA_OUTSIDE_OPTIONS.split(arguments.passes) if name.strip()]
     if passes:
         import_installed()
-    return passes
+    return pytree.tree_leaves([find_program(name) if re.fullmatch(r"[^{(]+:[\w.]+", name) else name for name in passes])
 
 
 def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, list[torch.Tensor]]:
@@ -60,6 +60,7 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, lis
         "optimize": not arguments.no_optimize,
         "allow_custom_calls": arguments.allow_custom_calls,
         "dump_dir": arguments.dump_dir,
+        "composite_operands": arguments.composite_operands,
         "keep_whole": _names(arguments.keep_whole),
     }
     read = functools.partial(read_input, filled=filled, named=named_sizes(arguments.inputs))
@@ -201,6 +202,8 @@ def run(arguments: argparse.Namespace) -> None:
 def opt(arguments: argparse.Namespace) -> None:
     """Run passes on a module, and print or write it."""
     passes = _prepare(arguments)
+    if not all(isinstance(step, str | Pass) for step in passes):
+        raise BridgeError("opt runs only passes on the IR", fix="give a pattern to hlo-bridge export")
     # Passes may rewrite a module in place, unless that would lose its constants.
     _protect_inputs(arguments.output, [arguments.file], in_place=arguments.elide is None)
     with mlir_context():

@@ -43,12 +43,18 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-whole", metavar="A,B", default="", help="ATen ops and module classes to keep as composites"
     )
+    parser.add_argument(
+        "--composite-operands",
+        choices=("first-use", "signature"),
+        default="first-use",
+        help="their order, for a module",
+    )
     parser.add_argument("--no-optimize", action="store_true", help="skip the dialects' optimizations")
     parser.add_argument("--allow-custom-calls", action="store_true", help="let StableHLO alone call back to PyTorch")
 
 
 def _add_passes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--passes", metavar="A,B", default="", help="passes to run on the hybrid IR")
+    parser.add_argument("--passes", metavar="A,B", default="", help="passes for the IR, or patterns as file.py:name")
     parser.add_argument("--dump-dir", metavar="DIR", help="write the IR after each pass into this folder")
 
 

@@ -273,5 +273,7 @@ def test_each_way_out_has_a_flag(cli):
     Path("own.py").write_text("from dialects import dsp\ndef thin(x):\n    return dsp.decimate(x.flatten(), 2)")
     text = cli("export own.py:thin --input f32[n,4] --stage stablehlo --keeps dsp --no-workarounds")
     assert '"dsp.decimate"' in text and "dynamic_reshape" in text
+    Path("fuse.py").write_text("import bridge, torch\nall = [bridge.pattern(lambda x: x.sin(), torch.tanh)]")
+    assert "tanh" in cli("export model.py:wave --input f32[2] --passes fuse.py:all,cse")
     assert "irdl.operation @decimate" in cli("export own.py:thin --input f32[8] --stage irdl")
     assert "tensor<?x2xf32>" in cli("export model.py:layer --input f32[n,2] --backward")
