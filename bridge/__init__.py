@@ -15,6 +15,7 @@ from bridge.errors import (
 
 if TYPE_CHECKING:
     from bridge import backends, dynamo, ext, hlo, kernels
+    from bridge.api.bundles import Bundle, CompiledBundle, bundle
     from bridge.api.compiled import CompiledFunction, CompiledModule, compile, explain
     from bridge.api.exported import Exported
     from bridge.api.program import Program
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
+    "bridge.api.bundles": ("Bundle", "CompiledBundle", "bundle"),
     "bridge.api.compiled": ("CompiledFunction", "CompiledModule", "compile", "explain"),
     "bridge.api.exported": ("Exported",),
     "bridge.api.program": ("Program",),

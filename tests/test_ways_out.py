@@ -25,7 +25,8 @@ def many_kinds(x, rows):
     y = bridge.switch(rows[0], [torch.neg, torch.exp, torch.tanh], (y,))
     values, order = x.sort(descending=True, stable=True)
     added = x.index_add(0, rows, x[[0, 0, 1]])
-    return y, values, order, added, x.cumsum(1), (x * 9).abs().to(torch.uint8) // 2, x.argmax(1), x.erf()
+    factor = torch.linalg.cholesky(x @ x.T)
+    return y, values, order, added, x.cumsum(1), (x * 9).abs().to(torch.uint8) // 2, x.argmax(1), x.erf(), factor
 
 
 def test_the_linalg_stage_runs_on_iree():

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from bridge.support.patching import replacing_attribute
 
@@ -73,3 +74,22 @@ def noting_guards(fakes: Sequence[Any]) -> Iterator[list[Any]]:
 
     with replacing_attribute(shapes, "_check_frozen", note) if shapes else contextlib.nullcontext():
         yield assumed
+
+
+def known_range(size: torch.SymInt, symbol: Any) -> tuple[Any, Any]:
+    """The least and the largest value that capture knows one of a size's symbols to have."""
+    found = size.node.shape_env.var_to_range[symbol]
+    return found.lower, found.upper
+
+
+def largest_value(expression: Any, ranges: Mapping[Any, tuple[Any, Any]]) -> int | None:
+    """An upper bound of an expression whose symbols lie in these ranges; None if there is none."""
+    found = bound_sympy(expression, {symbol: ValueRanges(*ends) for symbol, ends in ranges.items()}).upper
+    return int(found) if found.is_Integer else None
+
+
+def unknown_number(like: Any) -> Any:
+    """A symbolic number of the same kind, of which nothing is known."""
+    shapes = like.node.shape_env
+    with shapes.ignore_fresh_unbacked_symbols():
+        return getattr(shapes, f"create_unbacked_{type(like).__name__.lower()}")()

@@ -11,13 +11,14 @@ import cachetools
 import torch
 
 from bridge.api.arrays import has_arrays
-from bridge.api.program import MAX_PROGRAMS, Program
+from bridge.api.program import MAX_PROGRAMS, MAX_SIZES, Program
 from bridge.capture.context import Asks
 from bridge.capture.convention import Template
 from bridge.capture.guards.checks import Guards, current_modes
 from bridge.capture.guards.holders import FLOATS, Path, float_tensor
 from bridge.capture.guards.snapshot import Reads, Snapshot
 from bridge.capture.guards.stores import Store
+from bridge.capture.objects import is_plain_object, opening_arguments
 from bridge.capture.shared_memory import Sharing
 from bridge.ir.context import compiler_lock
 
@@ -33,6 +34,8 @@ class Call(NamedTuple):
     leaves: Sequence[Any] = ()
     floats: Sequence[int] = ()
     """The positions of the leaves that are varying floats."""
+    objects: Sequence[Any] = ()
+    """The plain objects among the arguments, whose attributes count as arguments too."""
 
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: Mapping[str, Any], varying: Mapping[Hashable, Sequence[int]]) -> Call:
@@ -40,13 +43,17 @@ class Call(NamedTuple):
         if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
             return Call(args, kwargs, list(args), None)
         tensors, template = Template.split((args, kwargs))
+        objects: list[Any] = []
+        if any(map(is_plain_object, template.leaves)):
+            opened, objects = opening_arguments(args, kwargs)
+            tensors, template = Template.split(opened)
         spec, leaves = template.spec, template.leaves
         if has_arrays(leaves):
             return Call(args, kwargs, tensors, None, spec, leaves)
         if floats := [k for k in varying.get(spec, ()) if type(leaves[k]) in FLOATS] if varying else []:
             template = Template(spec, [... if k in floats else leaf for k, leaf in enumerate(leaves)])
         structure = template.key(), *(x for x in leaves if isinstance(x, type))
-        return Call(args, kwargs, tensors, structure, spec, leaves, floats)
+        return Call(args, kwargs, tensors, structure, spec, leaves, floats, objects)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,6 +147,8 @@ class Cache:
     def __init__(self, program: object) -> None:
         self._program = program
         self._entries: cachetools.Cache[Key, Entry] = cachetools.FIFOCache(MAX_PROGRAMS)
+        self._sizes: cachetools.Cache[Key, Entry] = cachetools.FIFOCache(MAX_SIZES)
+        """For the sizes that a dynamic program has served, its entry."""
         self._watches: dict[Hashable, Watch] = {}
 
     def key(self, current: tuple[Guards, State], call: Call, sharing: Sharing | None = None) -> Key:
@@ -162,8 +171,8 @@ class Cache:
             guards, _ = current = watch.current()
             key = self.key(current, call, sharing)
             key = vary(key) if vary else key
-            if (entry := self._entries.get(key)) is None:
-                entry = self._entries.get(key := with_strides(key, call, guards))
+            if (entry := self._entries.get(key) or self._sizes.get(key)) is None:
+                entry = self._entries.get(key := with_strides(key, call, guards)) or self._sizes.get(key)
             if entry is not None:
                 return Found(entry, guards, guards.tensors, key)
         return None
@@ -185,6 +194,10 @@ class Cache:
         self._entries[key] = entry
         self._drop_idle_watches()
 
+    def add_sizes(self, key: Key, entry: Entry) -> None:
+        """Keep the entry of a dynamic program under one set of sizes too."""
+        self._sizes[key] = entry
+
     def discard(self, state: State) -> None:
         """Forget the entries for a state that will not come again."""
         for key in [key for key in self._entries if key.state is state]:
@@ -192,6 +205,9 @@ class Cache:
         self._drop_idle_watches()
 
     def _drop_idle_watches(self) -> None:
+        programs = {entry.program for entry in self._entries.values()}
+        for key in [key for key, entry in self._sizes.items() if entry.program not in programs]:
+            del self._sizes[key]
         used = {key.state.watch for key in self._entries}
         self._watches = {names: watch for names, watch in self._watches.items() if watch in used}
 

@@ -30,6 +30,7 @@ from bridge.capture.dynamic_shapes.specs import takes_dynamic_numbers
 from bridge.capture.guards.checks import Guards, current_modes
 from bridge.capture.guards.holders import Path, name_of
 from bridge.capture.guards.stores import make_stores
+from bridge.capture.objects import with_arguments
 from bridge.capture.shared_memory import Sharing
 from bridge.errors import BridgeError, GradientWarning
 from bridge.graph.aliasing import SharedMemoryError
@@ -141,6 +142,8 @@ class CompiledFunction:
         result, further = entry.program.run(given), []
         if entry.has_further_results:
             result, further = result
+        if call.objects and entry.program.exported.convention.returns_arguments:
+            result = with_arguments(result, call.objects)
         if sharing:
             sharing.write_back(further)
         if entry.stores:

@@ -15,6 +15,7 @@ from torch_mlir import ir
 
 from bridge.api import weights as weight_files
 from bridge.api.arrays import with_tensors
+from bridge.api.buckets import Buckets
 from bridge.api.gradients import Derivative
 from bridge.api.options import Options
 from bridge.api.printing import Printer, form_of, has_main
@@ -32,15 +33,18 @@ from bridge.ir.context import mlir_context
 from bridge.lowering import signature
 from bridge.lowering.callbacks import called_back
 from bridge.lowering.pipeline import Form
+from bridge.lowering.sizes import KEEP_SHAPES_FIXED
 from bridge.lowering.stages import Stages
 from bridge.ops.dialects import DEFAULT_GRADIENT
+from bridge.padding.graphs import with_fixed_sizes
 from bridge.runtime.alignment import align_weights
-from bridge.runtime.executable import graph_parameters, parameters_of
+from bridge.runtime.executable import Signature, graph_parameters, parameters_of
 from bridge.runtime.refinement import refined
 from bridge.saving.portable import versioned_artifact
 from bridge.saving.programs import Saved, SavedGradient, Wiring, write_program
 from bridge.support.files import write_atomically
 from bridge.targets import Target, resolve_target
+from bridge.targets.cpu import XlaTarget
 
 WEIGHT_PLACES = ("file", "inline", "arguments")
 _OWN_STAGES = ("fx", "hybrid", "optimized", "runtime", "kernels")
@@ -119,7 +123,7 @@ class Exported:
         Raises `BridgeError` if there is no such stage, or it cannot hold this program.
         """
         with mlir_context():
-            own = self if stage in _OWN_STAGES else self._with_constant_floats() or self
+            own = self if stage in _OWN_STAGES else self.with_constant_floats()
             form = form_of(stage, keeps, workarounds)
             return Printer(own._stages, own.weights if inline_weights else None, locations, elide, form).text(stage)
 
@@ -129,7 +133,7 @@ class Exported:
         The default is the newest version. Raises `BridgeError` for an unknown one, or one that lacks an op or a type.
         """
         with mlir_context():
-            own = self._with_constant_floats() or self
+            own = self.with_constant_floats()
             printer = Printer(
                 own._stages, own.weights if inline_weights else None, False, None, Form(workarounds=workarounds)
             )
@@ -144,7 +148,9 @@ class Exported:
         from bridge.api.to_jax import JaxFunction  # JAX is slow to import, and most programs do without it.
 
         with mlir_context():
-            own = self._with_constant_floats() or self
+            own = self.with_constant_floats()
+        if own.convention.counts:
+            raise BridgeError("JAX has no result whose size depends on the data", fix=KEEP_SHAPES_FIXED)
         return JaxFunction(own.convention, own.parameters, own.weights, own._portable_for, is_dynamic=bool(own.sizes))
 
     def _portable_for(self, shapes: Sequence[Sequence[int]]) -> ir.Operation:
@@ -162,9 +168,10 @@ class Exported:
             self.weights = {**self.weights, **values}
             self.convention = dataclasses.replace(self.convention, constants={**self.convention.constants, **arguments})
 
-    def _with_constant_floats(self) -> Exported | None:
+    def with_constant_floats(self) -> Exported:
+        """The program with the latest value of each varying float as a constant."""
         if not (self._marked and self._marked.floats):
-            return None
+            return self
         captured = dataclasses.replace(self._marked, convention=self.convention)
         return Exported.of(with_constant_floats(captured, self.weights), self._options)
 
@@ -186,7 +193,7 @@ class Exported:
             module = self._stages.module("hybrid").clone(ip=False).operation
             weight_files.inline_arguments(module, [p.name for p in self.parameters], tensors)
             options = dataclasses.replace(self._options, passes=self._stages.pipeline.user_passes)
-            return Exported(module, Convention.positional([], self.convention.results), options)
+            return Exported(module, Convention.positional([], self.convention.results, self.convention.counts), options)
 
     def save(self, path: str | os.PathLike[str], *, gradients: bool = False) -> None:
         """Write the program and its weights to one file, for `bridge.load`.
@@ -195,11 +202,12 @@ class Exported:
         Raises `BridgeError`, and leaves an existing file as it was, if the program or the file cannot be written.
         """
         with mlir_context():
-            own = self._with_constant_floats() or self
+            own = self.with_constant_floats()
             gradient = own._saved_gradient() if gradients else None
-            write_program(os.fsdecode(path), dataclasses.replace(own._saved(), gradient=gradient))
+            write_program(os.fsdecode(path), dataclasses.replace(own.saved(), gradient=gradient))
 
-    def _saved(self) -> Saved:
+    def saved(self) -> Saved:
+        """What a file holds of it."""
         return Saved(self._stages.module("optimized"), self.convention, self.weights)
 
     def _saved_gradient(self) -> SavedGradient:
@@ -222,7 +230,7 @@ class Exported:
         asked, active = ([k for k, flag in enumerate(flags) if flag] for flags in (wanted, is_active))
         wiring = Wiring(asked, active, list(saved_inputs), found.reads, found.gives, list(found.caveats))
         return SavedGradient(
-            dataclasses.replace(derivative.forward._saved(), weights=self.weights), backward._saved(), wiring
+            dataclasses.replace(derivative.forward.saved(), weights=self.weights), backward.saved(), wiring
         )
 
     def write_mlir(
@@ -242,7 +250,7 @@ class Exported:
         `mlir`. Raises `BridgeError` as that does, or if a file cannot be written.
         """
         with mlir_context():
-            printer = self._printer(weights, locations, elide, form_of(stage, keeps, workarounds))
+            printer = self.printer(weights, locations, elide, form_of(stage, keeps, workarounds))
             if not has_main(stage):
                 return write_atomically(path, printer.text(stage))
             return self._write(path, printer.module(stage), weights, lambda module: printer.print(module).encode())
@@ -257,13 +265,14 @@ class Exported:
     ) -> None:
         """Write what `bytecode` gives. The weights go where they do for `write_mlir`."""
         with mlir_context():
-            module = self._printer(weights, False, None, Form(workarounds=workarounds)).module("stablehlo")
+            module = self.printer(weights, False, None, Form(workarounds=workarounds)).module("stablehlo")
             self._write(path, module, weights, functools.partial(versioned_artifact, version=version))
 
-    def _printer(self, weights: str, locations: bool, elide: int | None, form: Form) -> Printer:
+    def printer(self, weights: str, locations: bool, elide: int | None, form: Form) -> Printer:
+        """What prints its stages for other tools, with the options of `write_mlir`."""
         if weights not in WEIGHT_PLACES:
             raise BridgeError(f"weights cannot go to {weights!r}", fix=f"use one of {', '.join(WEIGHT_PLACES)}")
-        own = self._with_constant_floats() or self
+        own = self.with_constant_floats()
         return Printer(own._stages, own.weights if weights == "inline" else None, locations, elide, form)
 
     def _write(self, path: Any, module: ir.Operation, weights: str, serialize: Callable[[ir.Operation], bytes]) -> None:
@@ -300,6 +309,12 @@ class Exported:
             return graph_parameters(self._captured)
         with mlir_context():
             return parameters_of(hybrid)
+
+    def changed_weights(self) -> list[str]:
+        """The names of the weights that a call changes."""
+        with mlir_context():
+            written = self._captured.written if self._captured else Signature.of(self._stages.module("hybrid")).written
+        return [name for k, name in enumerate(self.weights, len(self.convention.tensors)) if k in written]
 
     @property
     def is_differentiable(self) -> bool:
@@ -389,7 +404,7 @@ class Exported:
         wanted = tuple(tensor.requires_grad for tensor in (*tensors, *self.weights.values()))
         captured, target = self._captured, resolve_target(target)
         may_wait = target.compiles_on_demand and self._stages.pipeline.is_plain and not self._options.keep_whole
-        is_training = torch.is_grad_enabled() and any(wanted)
+        is_training = torch.is_grad_enabled() and any(wanted) and not self.convention.is_step
         if not (may_wait and is_training) or captured is None or captured.is_inference_only or self.sizes:
             return self.compile(target)
         try:
@@ -414,4 +429,11 @@ class Exported:
         if self._marked is None:
             return None
         graph = specialize(self._marked.graph, self.sizes, sizes)
-        return Exported.of(dataclasses.replace(self._marked, graph=graph, sizes=None), self._options, target)
+        static = with_fixed_sizes(dataclasses.replace(self._marked, graph=graph, sizes=None))
+        return Exported.of(static, self._options, target)
+
+    def buckets(self, target: Any) -> Buckets | None:
+        """The padded programs of a dynamic one, if it has a graph and `target` is XLA."""
+        if self._marked is None or self._options.keep_whole or not isinstance(target, XlaTarget):
+            return None
+        return Buckets(self._marked, lambda padded: Exported.of(padded, self._options, target).compile(target))

@@ -24,21 +24,26 @@ class VaryingFloats:
         self.positions: dict[Hashable, list[int]] = {}
         """For each structure of arguments, the leaves that vary."""
 
-    def _candidates(self, call: Call, guards: Guards | None) -> Iterator[tuple[str, Any, Any, Any]]:
+    def _candidates(self, call: Call, guards: Guards | None) -> Iterator[VaryingFloat]:
+        """The floats that have changed."""
         for position, (name, leaf) in enumerate(named_leaves(signature_of(self._function), *call[:2]).items()):
-            yield name, None, position, leaf
+            if name in self.changed and type(leaf) in FLOATS:
+                yield VaryingFloat(name, None, position, float_tensor(leaf))
         for holder in guards.holders.values() if guards else ():
             for position, (key, value) in enumerate(holder.contents.items() if type(holder) is not SetHolder else ()):
-                if type(value) in FLOATS:
-                    yield name_of(holder.path_to(key, position)), holder, key, value
+                parts = dict(enumerate(value)) if type(value) is tuple else {None: value}
+                is_real = parts and all(type(part) in FLOATS for part in parts.values())
+                if is_real and (name := name_of(holder.path_to(key, position))) in self.changed:
+                    for item, part in parts.items():
+                        yield VaryingFloat(
+                            name if item is None else f"{name}.{item}", holder, key, float_tensor(part), item
+                        )
 
     def capture(self, call: Call, guards: Guards | None, attempt: Callable[[Call, list[VaryingFloat]], Found]) -> Found:
         """Make an `attempt` with as many of the floats that have changed as the program can take as inputs."""
-        names = self.changed - self._needed
-        candidates = (
-            [x for x in self._candidates(call, guards) if x[0] in names and type(x[3]) in FLOATS] if names else []
+        floats = candidates = (
+            [x for x in self._candidates(call, guards) if x.name not in self._needed] if self.changed else []
         )
-        floats = [VaryingFloat(name, holder, key, float_tensor(value)) for name, holder, key, value in candidates]
         while True:
             positions = {call.spec: [x.key for x in floats if x.holder is None]}
             try:

@@ -47,6 +47,7 @@ class Compilable(Protocol):
     def packed_for(self, target: Any) -> Compilable: ...
     def transformed(self, target: Any, plain: Any) -> Transformed: ...
     def compile(self, target: Any, *, quiet: bool = ...) -> Any: ...
+    def buckets(self, target: Any) -> Any: ...
     def compile_for(self, shapes: Sequence[Sequence[int]], target: Any) -> Any: ...
 
 
@@ -82,7 +83,7 @@ class Derivative(Generic[ExportedT]):
         with stage("differentiate"), self._for_all_sizes():
             self.split = JointGraph(graph, wanted, captured.written)
         convention = dataclasses.replace(
-            captured.convention, results=_tuple_of(len(outputs(self.split.forward))), views=None
+            captured.convention, results=_tuple_of(len(outputs(self.split.forward))), views=None, counts=()
         )
         self.forward = derive(
             dataclasses.replace(

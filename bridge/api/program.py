@@ -15,12 +15,16 @@ from bridge.api.arrays import call_on_tensors, has_arrays
 from bridge.api.gradients import Compilable, ExportedT, Gradients
 from bridge.backends.placement import Placed, for_capture, together
 from bridge.capture.failures import InferenceOnlyError
-from bridge.errors import BridgeError
+from bridge.capture.objects import opening_arguments, with_arguments
+from bridge.errors import BridgeError, RecompileWarning, warn
 from bridge.ir.context import mlir_context
 from bridge.runtime.executable import Executable, PostponedExecutable
 
 MAX_PROGRAMS = 64
 """How many signatures one compiled callable keeps. The oldest goes first."""
+MAX_SIZES = 4096
+"""For how many sets of sizes it remembers which of those serves."""
+_MAX_QUIET_SIZES = 16
 
 
 class Program(Generic[ExportedT]):
@@ -44,7 +48,10 @@ class Program(Generic[ExportedT]):
         tensors = self.exported.convention.flatten(args, kwargs)
         if has_arrays(tensors):
             return call_on_tensors(self, args, kwargs)
-        return self.run([*tensors, *self.exported.weights.values()])
+        result = self.run([*tensors, *self.exported.weights.values()])
+        if self.exported.convention.returns_arguments:
+            return with_arguments(result, opening_arguments(args, kwargs)[1])
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program[ExportedT]:
         twin = copy.copy(self)
@@ -56,6 +63,7 @@ class Program(Generic[ExportedT]):
         if is_transforming():
             return self.exported.convention.returned(tensors, self._gradients.under_transforms(tensors))
         is_training = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+        is_training = is_training and not self.exported.convention.is_step
         results = (
             self._gradients(together(tensors, self.executable.written)) if is_training else self.executable(tensors)
         )
@@ -66,10 +74,10 @@ class Program(Generic[ExportedT]):
 
         They must be plain, and differ only in their values from `tensors`, which `run` has taken.
         """
-        if self.exported.convention.views is not None:
+        if self.exported.convention.views is not None or self.exported.convention.counts:
             return self.run
         fill, run_guarded = self.exported.convention.results.filler(), self.executable.run_guarded
-        wants_gradient = any(tensor.requires_grad for tensor in tensors)
+        wants_gradient = any(tensor.requires_grad for tensor in tensors) and not self.exported.convention.is_step
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             if (wants_gradient and torch.is_grad_enabled()) or is_transforming():
@@ -113,8 +121,15 @@ class InferenceProgram(Program):
         return super().run(tensors)
 
 
+def _cached(programs: cachetools.Cache[Any, Any], shapes: Any) -> Any:
+    try:
+        return programs[shapes]
+    except KeyError:  # Unlike `get`, this is safe while another thread evicts.
+        return None
+
+
 class DynamicProgram(Program):
-    """A program with dynamic sizes. XLA needs static ones, so the one graph is compiled again for each new set."""
+    """A program with dynamic sizes. XLA needs fixed ones, so the one graph is compiled for each set, or padded."""
 
     def __init__(self, exported: Compilable, target: Any) -> None:
         self.exported = exported
@@ -124,6 +139,8 @@ class DynamicProgram(Program):
         self._parameters = exported.parameters
         self._by_shapes: cachetools.Cache[tuple[Any, ...], Program] = cachetools.FIFOCache(MAX_PROGRAMS)
         self._latest: Program | None = None
+        self._buckets = exported.buckets(target)
+        self._padded: cachetools.Cache[tuple[Any, ...], Any] = cachetools.FIFOCache(MAX_SIZES)
 
     def _mlir(self, stage: str = "hybrid", **options: Any) -> str:
         is_static = stage in ("runtime", "kernels")  # They show what ran.
@@ -132,18 +149,27 @@ class DynamicProgram(Program):
     def for_inputs(self, tensors: Sequence[torch.Tensor]) -> Program:
         """The static program that `run` uses for these tensors."""
         shapes = tuple(getattr(tensor, "shape", None) for tensor in tensors)
-        try:
-            program = self._by_shapes[shapes]
-        except KeyError:
-            program = None
-        self._latest = program = program or self._compile(tensors, shapes)
+        may_pad = not is_transforming() and not (
+            torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors)
+        )
+        program = _cached(self._by_shapes, shapes) or (may_pad and _cached(self._padded, shapes))
+        self._latest = program = program or self._compile(tensors, shapes, may_pad)
         self.callbacks = program.callbacks
         return program
 
-    def _compile(self, tensors: Sequence[torch.Tensor], shapes: tuple[Any, ...]) -> Program:
+    def _compile(self, tensors: Sequence[torch.Tensor], shapes: tuple[Any, ...], may_pad: bool) -> Program:
         for parameter, tensor in zip(self._parameters, tensors, strict=True):
             parameter.check(for_capture(tensor))
         with mlir_context(), outside_transforms():
+            if may_pad and self._buckets and all(x.is_cpu for x in tensors):
+                if bucket := self._buckets.find([parameter.name for parameter in self._parameters], shapes):
+                    self._padded[shapes] = bucket
+                    return bucket
+                if self._buckets.obstacle and len(self._by_shapes) == _MAX_QUIET_SIZES:
+                    message = (
+                        f"each new size is compiled anew, since the program cannot be padded: {self._buckets.obstacle}"
+                    )
+                    warn(message, RecompileWarning)
             program = self._by_shapes[shapes] = self.exported.compile_for(shapes, self._target)
         return program
 

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from bridge.api.bundles import Bundle, is_entry_name
 from bridge.api.exported import Exported
 from bridge.api.gradients import Derivative
 from bridge.api.options import Options
-from bridge.api.program import Program
 from bridge.autodiff.programs import Backward
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
-from bridge.saving.programs import Saved, SavedGradient, count_outputs, read_program
+from bridge.saving.archive import damaged
+from bridge.saving.programs import Saved, SavedBundle, SavedGradient, count_outputs, read_program
 
 
 def _exported(saved: Saved, options: Options) -> Exported:
@@ -63,17 +64,21 @@ class _Trainable(Exported):
         return self._derivative
 
 
-def read_saved(path: str | os.PathLike[str], **options: Any) -> Exported:
-    """Read and verify a saved program, without compiling it."""
+def read_saved(path: str | os.PathLike[str], **options: Any) -> Exported | Bundle:
+    """Read and verify a saved program or bundle, without compiling it."""
     # The file holds the program as it was after the optimizations that its author chose.
     chosen = Options.of({"optimize": False} | options)
     with mlir_context():
         saved = read_program(os.fsdecode(path))
+        if isinstance(saved, SavedBundle):
+            if not all(map(is_entry_name, saved.entries)):
+                raise damaged(os.fsdecode(path), "an entry has a name that a bundle cannot give")
+            return Bundle({name: _exported(entry, chosen) for name, entry in saved.entries.items()})
         return _Trainable(saved, saved.gradient, chosen) if saved.gradient else _exported(saved, chosen)
 
 
-def load(path: str | os.PathLike[str], *, target: Any = "cpu", **options: Any) -> Program:
-    """Read the program that `Exported.save` wrote to `path`, and compile it for `target`.
+def load(path: str | os.PathLike[str], *, target: Any = "cpu", **options: Any) -> Any:
+    """Read the program or the bundle that `save` wrote to `path`, and compile it for `target`.
 
     `options` are those of `export`. The result's `.exported` has the stages and the weights. If it was saved with
     `gradients=True`, its `.parameters()` train.

@@ -25,23 +25,21 @@ from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.context import mlir_context
 from bridge.ir.passes import Pass
 from bridge.lowering import signature
-from bridge.lowering.sizes import require_known_shapes
 from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.ops.parsing import parse_module
+from bridge.padding.graphs import with_fixed_sizes
 from bridge.runtime.executable import parameters_of
 from bridge.saving.verification import verify_program
 
 
 def export_checked(captured: Captured, options: Options, target: str | None = None) -> Exported:
-    """Build an `Exported`, after applying the patterns and checking `keep_whole` and the dynamic shapes."""
+    """Build an `Exported`, with the patterns applied, `keep_whole` checked, and data-dependent sizes padded."""
     captured = captured.rewritten(options.patterns)
     if missing := options.keep_whole and unmatched(captured.expanded().graph, options.keep_whole):
         names = ", ".join(getattr(entry, "__name__", str(entry).partition("(")[0]) for entry in missing)
         message = f"keep_whole: the program does not call {names}; the fx stage shows what it calls"
         warn(message)
-    if captured.sizes:
-        require_known_shapes(captured.graph)
-    return Exported.of(captured, options, target)
+    return Exported.of(with_fixed_sizes(captured), options, target)
 
 
 def export(
@@ -115,6 +113,8 @@ def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
         results = Template.split(hole if count == 1 else (hole,) * count)[1]
         weights = weight_files.read_weights(module, Path(file).parent)
         names = [p.name for p in parameters_of(module) if not (weights and p.is_weight)]
-        exported = Exported(module, Convention.positional(names, results), Options.of(options))
+        exported = Exported(
+            module, Convention.positional(names, results, signature.counts(module)), Options.of(options)
+        )
         exported.weights = weights
         return exported

@@ -99,7 +99,7 @@ class Specializer:
             return None
         key = self._cache.key((found.guards, found.key.state), call)._replace(strides=found.key.strides)
         entry = dataclasses.replace(found.entry, texts=describe_call(self._function, call, key, found.guards))
-        self._cache.add(key, entry)
+        self._cache.add_sizes(key, entry)
         return found._replace(entry=entry, key=key)
 
     def _trace(self, call: Call, floats: Sequence[VaryingFloat] = (), **how: Any) -> Trace:

@@ -192,7 +192,7 @@ class _Expander:
             found = dict(zip(distinct, tape.backward(list(map(given.get, live)))[len(inputs) :], strict=True))
         if must_depend and None in found.values():
             cause = "one of the tensors whose gradient is asked for has no part in the result"
-            raise BridgeError(cause, fix="pass allow_unused=True if that is meant")
+            raise BridgeError(cause, fix="pass allow_unused=True if that is meant, and change it only afterwards")
         for message, where in dict(find_caveats(part, tape.activities, map(ends.get, results))).items():
             warn(message, GradientWarning, where)
         values[mark] = [scope.call(torch.neg, found[x]) if found[x] else zeros[distinct.index(x)] for x in sources]

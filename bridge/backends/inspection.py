@@ -25,6 +25,7 @@ from bridge.graph.passes.decompose import decompose
 from bridge.ir.context import mlir_context
 from bridge.lowering.table import rules
 from bridge.ops.dialects import DEFAULT_GRADIENT
+from bridge.padding.graphs import with_fixed_sizes
 
 
 def captured_call(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Captured:
@@ -32,7 +33,7 @@ def captured_call(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
     if not callable(f) or not isinstance(args, tuple | list):
         raise BridgeError("this takes a function or a module, and a tuple of arguments", fix="write (x,) for one")
     with capturing_on_host():
-        return capture(f, args, kwargs or {}).expanded()
+        return with_fixed_sizes(capture(f, args, kwargs or {}).expanded())
 
 
 def graph_of(

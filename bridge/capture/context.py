@@ -46,6 +46,7 @@ class Notes:
     marks_transforms: bool = False
     """Whether derivatives, `vmap`s and hooks are recorded as marks, which a first capture does without."""
     has_vmap: bool = False
+    has_backward: bool = False
     functions: list[type] = dataclasses.field(default_factory=list)
     """The `autograd.Function`s that are being recorded."""
     is_in_hook: bool = False

@@ -3,53 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import keyword
 import operator
 import re
 import unicodedata
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from bridge.adapters.torch import pytree
+from bridge.capture.objects import Argument, opening_arguments
 from bridge.errors import BridgeError
 from bridge.graph.constants import PLAIN, plain_key
-from bridge.graph.nodes import SYMBOLIC
 
 _TENSOR = object()
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """Flattens as the attributes of a plain object, and unflattens as such an object."""
-
-    kind: type
-    attributes: dict[str, Any]
-
-
-def _rebuild(values: Iterable[Any], context: tuple[type, tuple[str, ...]]) -> Any:
-    rebuilt: Any = object.__new__(context[0])
-    vars(rebuilt).update(zip(context[1], values, strict=True))
-    return rebuilt
-
-
-pytree.register_pytree_node(Record, lambda r: (list(r.attributes.values()), (r.kind, tuple(r.attributes))), _rebuild)
-
-
-def opening_objects(tree: Any, enclosing: tuple[int, ...] = ()) -> Any:
-    """`tree`, ready to be flattened through the plain objects in it, such as a dataclass or a decoder's cache."""
-
-    def opened(leaf: Any) -> Any:
-        kind: Any = type(leaf)
-        is_plain_object = kind.__new__ is object.__new__ and hasattr(leaf, "__dict__") and not callable(leaf)
-        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-        if not is_plain_object or has_slots or isinstance(leaf, SYMBOLIC) or id(leaf) in enclosing:
-            return leaf
-        return Record(kind, opening_objects(vars(leaf), (*enclosing, id(leaf))))
-
-    return pytree.tree_map(opened, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +47,19 @@ class Template:
 
     def require_plain(self, role: str) -> None:
         for leaf in self.leaves:
-            if leaf is not _TENSOR and not isinstance(leaf, (*PLAIN, type)):
+            if leaf is not _TENSOR and not isinstance(leaf, (*PLAIN, type, Argument)):
                 raise BridgeError(
                     f"{role} is a {type(leaf).__name__}",
-                    fix="use tensors, numbers and strings, or tuples, lists and dicts of them",
+                    fix="use tensors, numbers and strings, or tuples, lists, dicts and plain objects of them",
                 )
 
     def key(self) -> Hashable:
         return (self.spec, *(leaf if leaf is _TENSOR else plain_key(leaf) for leaf in self.leaves))
+
+
+def constant_of(value: Any) -> Any:
+    """A constant argument as a file holds it: a class by its name."""
+    return f"{value.__module__}.{value.__qualname__}" if isinstance(value, type) else value
 
 
 def signature_of(program: Callable[..., Any]) -> inspect.Signature | None:
@@ -113,7 +88,7 @@ def named_leaves(signature: inspect.Signature | None, args: Sequence[Any], kwarg
     """Every leaf of a call under a name, such as `batch['x']`, that is the same however the call is spelled."""
     return {
         name + pytree.keystr(path): leaf
-        for name, value in named_arguments(signature, args, kwargs)
+        for name, value in named_arguments(signature, *opening_arguments(args, kwargs)[0])
         for path, leaf in pytree.tree_flatten_with_path(value)[0]
     }
 
@@ -140,6 +115,10 @@ class Convention:
     results: Template
     views: Callable[[Sequence[torch.Tensor], Sequence[Any]], list[Any]] | None = None
     """If some results are views in eager: from `main`'s arguments and flat results, the results with those as views."""
+    counts: Sequence[tuple[int, int]] = ()
+    """For each of the last flat results, the result and the dimension whose true size it is. The rest is padding."""
+    is_step: bool = False
+    """Whether it calls `backward()` itself, so that its results have no history."""
 
     @staticmethod
     def of_call(signature: inspect.Signature | None, leaves: Mapping[str, Any], results: Template) -> Convention:
@@ -148,17 +127,28 @@ class Convention:
         return Convention(signature, tensors, constants, results)
 
     @staticmethod
-    def positional(names: Sequence[str], results: Template) -> Convention:
+    def positional(names: Sequence[str], results: Template, counts: Sequence[tuple[int, int]] = ()) -> Convention:
         """Takes one tensor for each name."""
         valid = [
             name if name.isidentifier() and not keyword.iskeyword(name) else f"_{k}" for k, name in enumerate(names)
         ]
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in valid]
-        return Convention(inspect.Signature(parameters), valid, {}, results)
+        return Convention(inspect.Signature(parameters), valid, {}, results, counts=counts)
 
     def returned(self, tensors: Sequence[torch.Tensor], results: Sequence[Any]) -> Any:
         """What the call returns in Python, from `main`'s arguments and its flat results."""
+        if self.counts:
+            results, sizes = list(results[: -len(self.counts)]), results[-len(self.counts) :]
+            for (position, dim), size in zip(self.counts, sizes, strict=True):
+                results[position] = (
+                    results[position].narrow(dim, 0, int(size)).clone(memory_format=torch.contiguous_format)
+                )
         return self.results.fill(self.views(tensors, results) if self.views else results)
+
+    @functools.cached_property
+    def returns_arguments(self) -> bool:
+        """Whether `returned` has an `Argument` in place of one of the call's own objects."""
+        return any(isinstance(leaf, Argument) for leaf in self.results.leaves)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         leaves = named_leaves(self.signature, args, kwargs)
@@ -167,6 +157,6 @@ class Convention:
             expected = ", ".join([*self.tensors, *self.constants]) or "nothing"
             raise BridgeError(f"the program takes {expected}, but got {', '.join(leaves) or 'nothing'}", fix=again)
         for name, value in self.constants.items():
-            if plain_key(leaves[name]) != plain_key(value):
+            if plain_key(constant_of(leaves[name])) != plain_key(constant_of(value)):
                 raise BridgeError(f"{name} was fixed at {value!r} on export, but is {leaves[name]!r}", fix=again)
         return [leaves[name] for name in self.tensors]

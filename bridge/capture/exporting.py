@@ -5,25 +5,28 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from bridge.adapters.torch import generating_code_lazily, keeping_custom_ops
 from bridge.adapters.torch_modes import annotate_vmap_markers, leaving_grad_switches
+from bridge.adapters.torch_optim import initialize_state
 from bridge.adapters.torch_state import global_hooks_as
 from bridge.capture.adopt import adopt_deferred
 from bridge.capture.autograd.hooks import verify_hooks
 from bridge.capture.autograd.patches import recording_autograd
+from bridge.capture.autograd.training import OptimizerFound, counting_in_double, refuse_scheduler, warn_of_branches
 from bridge.capture.captured import Captured
 from bridge.capture.context import Asks, MarksNeeded, Notes, context
 from bridge.capture.control_flow.associative import looping_tree_scans
-from bridge.capture.convention import Convention, Template, named_leaves, opening_objects, signature_of
+from bridge.capture.convention import Convention, Template, named_leaves, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
 from bridge.capture.failures import InferenceOnlyError, explaining_failures, failing_frames
 from bridge.capture.floats import standing_in
 from bridge.capture.guards.assumptions import Trace, VaryingFloat
+from bridge.capture.guards.holders import FLOATS, DictHolder, float_tensor
 from bridge.capture.guards.monitor import AutogradQuestion, Monitor
 from bridge.capture.guards.snapshot import Reads, Snapshot, unique_name
 from bridge.capture.guards.stores import Replay, write_in_place
@@ -31,6 +34,7 @@ from bridge.capture.guards.unseen import UnseenState
 from bridge.capture.guards.writes import Write, find_writes, undo
 from bridge.capture.modes.numbers import Number, ValueNeededError
 from bridge.capture.modes.recording import recording, stand_in
+from bridge.capture.objects import opening_arguments, opening_results
 from bridge.capture.python.aliases import refuse_shared_changes
 from bridge.capture.python.forms import refuse_changed_copies
 from bridge.capture.python.functions import Definition, Rewriting, innermost_function
@@ -77,13 +81,17 @@ class _Capture:
     def __post_init__(self) -> None:
         self._signature = signature_of(self.program)
         self._leaves = named_leaves(self._signature, self.args, self.kwargs)
-        self._tensors, self._call = Template.split((tuple(self.args), dict(self.kwargs)))
+        opened, self._objects = opening_arguments(self.args, self.kwargs)
+        self._tensors, self._call = Template.split(opened)
         self._call.require_plain("an argument")
         self._dynamic = DynamicSizes(self.dynamic_shapes, self._signature, self.args, self.kwargs)
         self._is_in_inference = self.replays and torch.is_inference_mode_enabled()
         self._rewritten: dict[Definition, SourceLine | None] = {}
         self._refused: dict[type, str] = {}
         """Why the backward method of an `autograd.Function` cannot be captured."""
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._rates: set[str] = set()
+        """The names of those `floats` that vary only because they are learning rates."""
         self._start = self._notes = Notes()
         """The notes that each run starts with."""
 
@@ -99,6 +107,10 @@ class _Capture:
                     break
                 except AutogradQuestion as question:
                     asks_autograd = question.asks
+                    self._start.marks_transforms |= question.needs_marks
+                except OptimizerFound as found:
+                    asks_autograd, self._start.marks_transforms = Asks.HISTORY, True
+                    self._prepare(found.optimizer)
                 except MarksNeeded:
                     self._start.marks_transforms = True
                 except InferenceOnlyError:
@@ -109,7 +121,9 @@ class _Capture:
                     if not self._try_otherwise(error):
                         raise
         if self.floats and self._monitor.may_ask_for_float_type():
-            raise ValueNeededError
+            if not self._fix_rates({x.name for x in self.floats}):
+                raise ValueNeededError
+            return self.trace()
         snapshot = Snapshot(self.program, self._monitor.reads)
         captured = dataclasses.replace(self._adopt(exported, snapshot), is_inference_only=is_inference_only)
         captured.depends_on_strides |= not snapshot.reads.attributes.isdisjoint(("stride", "is_contiguous"))
@@ -117,11 +131,27 @@ class _Capture:
             self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys(), self.floats
         )
 
+    def _prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make the optimizer's state, and let its learning rates vary, so that later steps need no compile."""
+        self._optimizers.append(optimizer)
+        initialize_state(optimizer)
+        varying = {id(x.holder.place) for x in self.floats if x.holder and x.key == "lr"}
+        for group in optimizer.param_groups if self.replays and self.dynamic_shapes is None else ():
+            if type(group.get("lr")) in FLOATS and id(group) not in varying:
+                self._rates.add(name := unique_name("lr", {x.name for x in self.floats}))
+                self.floats = [*self.floats, VaryingFloat(name, DictHolder(group), "lr", float_tensor(group["lr"]))]
+
+    def _fix_rates(self, names: Collection[Any]) -> bool:
+        """Make constants of the learning rates among these floats. False if there are none."""
+        fixed, self._rates = self._rates.intersection(names), self._rates.difference(names)
+        self.floats = [x for x in self.floats if x.name not in fixed]
+        return bool(fixed)
+
     def _try_otherwise(self, error: BridgeError) -> bool:
         """Change how the next capture treats the code that failed. False if no other way is left."""
         notes, needs_value = self._notes, isinstance(error, ValueNeededError)
         if needs_value and error.floats:  # type: ignore[attr-defined]
-            return False
+            return self._fix_rates(error.floats)  # type: ignore[attr-defined]
         definition = innermost_function(failing_frames(error)) if needs_value else None
         if definition is not None and definition not in self._rewritten:
             self._rewritten[definition] = error.where
@@ -136,7 +166,8 @@ class _Capture:
         return True
 
     def _export(self, asks_autograd: Asks, has_grad: bool) -> torch.export.ExportedProgram:
-        classes = {(("class", name), x.__name__): x for name, x in self._leaves.items() if isinstance(x, type)}
+        named = {**self._leaves, **{str(type(x)): type(x) for x in self._objects}}
+        classes = {(("class", name), x.__name__): x for name, x in named.items() if isinstance(x, type)}
         reads = Reads(classes, asks_autograd=asks_autograd)  # type: ignore[arg-type]
         with (
             explaining_failures(),
@@ -176,6 +207,9 @@ class _Capture:
                 unseen.note(value)
                 if issubclass(type(value), torch.nn.Module):
                     overrides.enter_context(cumulative_averages([value]))
+                is_optimizer = issubclass(type(value), torch.optim.Optimizer)
+                if is_optimizer and "step" in reads.attributes and value not in self._optimizers:
+                    raise OptimizerFound(value)
 
             overrides.enter_context(context.using(notes=self._notes))
             overrides.enter_context(explaining_failures()) if self.floats else None
@@ -184,21 +218,29 @@ class _Capture:
             self._blocks: list[Block] | None = [] if self.dynamic_shapes is None else None
             marks = self._notes.marks_transforms
             overrides.enter_context(recording_autograd(self._refused, marks_transforms=marks))
+            overrides.enter_context(counting_in_double()) if self._optimizers else None
             with context.using(monitor=monitor, blocks=self._blocks), recording(weights):
                 seen, changed = self.sharing.views(inputs, weights) if self.sharing else (inputs, [])
                 call = template.fill(seen)
                 monitor.reach_arguments(call)
+                objects = opening_arguments(*call)[1] if self._objects else []
                 try:
                     returned = self._call_program(inputs, *call)
                     refuse_changed_copies()
                     monitor.read_whole(returned)
-                    returned = opening_objects(returned)
+                    whole = opening_results(returned, [])
+                    returned = opening_results(returned, objects) if objects else whole
                 finally:
                     undo(writes := find_writes(monitor.snapshot))
                     unseen.forget_fakes()
                 for message, path in unseen.warnings(monitor.snapshot, monitor.has_started):
                     monitor.warnings.setdefault(message, monitor.line_of(path))
-                return self._results(returned, writes, changed)
+                if shared := next((x for x in self._objects if id(x) in monitor.snapshot.paths), None):
+                    cause = f"the program gets a {type(shared).__name__} as an argument, and also reaches it by a name"
+                    raise BridgeError(cause, fix="use only one of the two")
+                # An exported program cannot bring an object up to date, so it returns a new one.
+                is_stale = not self.replays and any(w.is_to_argument and not w.keeps_type for w in writes)
+                return self._results(whole if is_stale else returned, writes, changed)
 
     def _call_program(self, inputs: Sequence[torch.Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         is_in_inference = self._is_in_inference and self._monitor.reads.asks_autograd
@@ -245,12 +287,18 @@ class _Capture:
         for node in all_nodes(graph) if self._refused else ():
             self._explain_refusal(node)
         convention = Convention.of_call(self._signature, self._leaves, self._returned)
+        convention = dataclasses.replace(convention, is_step=self._notes.has_backward)
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         how = {"convention": convention, "known": known, "autocast": autocast}
         # Packing would merge a value that a mark names with others.
         captured = adopt_deferred(exported, graph, self._blocks or [], modules, not self._notes.marks_transforms, **how)
         if self._notes.marks_transforms:
             verify_hooks(captured.graph)
+        if self._notes.has_backward:
+            warn_of_branches(captured.graph)
+            for value in snapshot.objects.values():
+                if issubclass(type(value), torch.optim.lr_scheduler.LRScheduler):
+                    refuse_scheduler(value, self._monitor)
         sizes = size_rules(exported, captured.graph, convention.tensors, self._dynamic)
         read = {name: None if x.holder else x.name for name, x in floats.items() if name in captured.weights}
         return dataclasses.replace(captured, sizes=sizes, floats=read)

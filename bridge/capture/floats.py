@@ -21,13 +21,13 @@ def standing_in(floats: Sequence[VaryingFloat], weights: Weights, call: Template
     """Put a `Number` in the place of each float, for the time of the enclosed code. Gives the call with its own."""
     leaves = list(call.leaves)
     with contextlib.ExitStack() as stack:
-        for name, holder, key, tensor in floats:
+        for name, holder, key, tensor, item in floats:
             number = Number(weights.fake_of(tensor), float, frozenset([name]))
             if holder is None:
                 leaves[key] = number
             else:
-                stack.callback(holder.write, key, holder.read()[key])
-                holder.write(key, number)
+                stack.callback(holder.write, key, old := holder.read()[key])
+                holder.write(key, number if item is None else (*old[:item], number, *old[item + 1 :]))
         yield Template(call.spec, leaves)
 
 

@@ -6,7 +6,7 @@ dictionaries. Here the user's objects are left alone: a tensor gets a fake and a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -60,6 +60,11 @@ class Weights(Mapping[int, torch.Tensor]):
         """The fake of a tensor that the program has yet to reach."""
         self.reached(tensor)
         return self[id(tensor)]
+
+    def owners(self, fakes: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
+        """The real tensor that each of these stands for, if any."""
+        real = {id(fake): self._real[key] for key, fake in self.fakes.items()}
+        return [real.get(id(fake)) for fake in fakes]
 
     def __contains__(self, key: object) -> bool:
         # A region that is being traced has all its operands already.

@@ -16,6 +16,7 @@ import torch
 
 from bridge.adapters.torch import pytree
 from bridge.api import sources
+from bridge.api.bundles import Bundle
 from bridge.api.exported import Exported
 from bridge.api.options import dumping_into
 from bridge.api.saved import read_saved
@@ -76,6 +77,12 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, lis
         program = read_archive(arguments.program)
     else:
         program = find_program(arguments.program)
+    if isinstance(program, Bundle) != bool(arguments.entry) or (
+        arguments.entry and arguments.entry not in program.entries
+    ):
+        fix = f"add --entry with one of {', '.join(program.entries)}" if isinstance(program, Bundle) else "leave it out"
+        raise BridgeError("--entry names one program of a bundle", fix=fix)
+    program = program.entries[arguments.entry] if arguments.entry else program
     if isinstance(program, torch.export.ExportedProgram):
         examples, program = program.example_inputs, sources.export(program, **options)
         if examples is not None and not arguments.inputs:

@@ -49,6 +49,7 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
         default="first-use",
         help="their order, for a module",
     )
+    parser.add_argument("--entry", metavar="NAME", help="which program of a bundle")
     parser.add_argument("--no-optimize", action="store_true", help="skip the dialects' optimizations")
     parser.add_argument("--allow-custom-calls", action="store_true", help="let StableHLO alone call back to PyTorch")
 

@@ -256,7 +256,8 @@ class _Adopter(Rewriter):
             return results
         stack = node.meta.get("nn_module_stack") or {}
         calls = tuple(
-            ModuleCall(key, str(kind), *self.children.get(path, (None, path))) for key, (path, kind) in stack.items()
+            ModuleCall(key, str(kind), *self.children.get(path, (None, path * (not path.startswith("_")))))
+            for key, (path, kind) in stack.items()
         )
         function = self._autograd_function(node.meta.get("stack_trace") or "")
         return self.copy(node, self.read, line=self.line, modules=calls or None, autograd_function=function)

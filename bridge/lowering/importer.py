@@ -192,10 +192,12 @@ def import_program(captured: Captured, keep_whole: Sequence[Any] = ()) -> ir.Ope
         module.attributes[signature.CONDITIONS] = signature.strings(
             [*captured.sizes.ranges, *captured.sizes.assumptions]
         )
+    own = results[: first_written - len(captured.convention.counts)]
     signature.declare(
         main.operation,
         inputs + [{signature.WEIGHT: name} for name in captured.weights],
-        [{signature.NUMBER: True} if isinstance(result, hlo.Scalar) else {} for result in results[:first_written]]
+        [{signature.NUMBER: True} if isinstance(result, hlo.Scalar) else {} for result in own]
+        + [{signature.COUNT: place} for place in captured.convention.counts]
         + [{signature.WRITES: position} for position in captured.written],
     )
     return module

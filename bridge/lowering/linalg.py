@@ -60,30 +60,37 @@ def _sort(op: ir.Operation) -> list[ir.Value]:
 
 
 def _scatter(op: ir.Operation) -> list[ir.Value] | None:
-    """One update at a time, for the form that `hlo.scatter` builds."""
+    """One window at a time. As in XLA, one that does not lie wholly inside is left out."""
     if len(op.results) != 1:
         return None
     x, vectors, updates = map(hlo.Tensor, op.operands)
-    numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
-    count, rank = len(numbers.inserted_window_dims), vectors.ndim - 1
-    form = numbers.inserted_window_dims, numbers.scattered_dims_to_operand_dims, numbers.update_window_dims
-    if form != ([*range(count)], [*range(count)], [*range(rank, updates.ndim)]) or numbers.index_vector_dim != rank:
-        return None
     if 0 in x.type.shape or 0 in updates.type.shape:
         return [x.value]
-    trips, window = hlo.numel(vectors.shape[:-1]), (*[1] * count, *updates.shape[rank:])
-    vectors = hlo.reshape(hlo.convert(vectors, torch.int64), (trips, count))
-    updates = hlo.reshape(updates, (trips, *window[count:]))
+    numbers = stablehlo.ScatterDimensionNumbers(op.attributes["scatter_dimension_numbers"])
+    last, within, vectors = numbers.index_vector_dim, numbers.update_window_dims, hlo.convert(vectors, torch.int64)
+    vectors = hlo.unsqueeze(vectors, last) if last == vectors.ndim else vectors
+    column = hlo.with_size(vectors.shape, last, 1)
+    vectors = hlo.concatenate([vectors, *(hlo.iota(column, d) for d in numbers.scatter_indices_batching_dims)], last)
+    vectors = hlo.transpose(vectors, [*(d for d in range(vectors.ndim) if d != last), last])
+    dims = [*numbers.scattered_dims_to_operand_dims, *numbers.input_batching_dims]
+    sizes, single = (
+        iter([updates.shape[d] for d in within]),
+        {*numbers.inserted_window_dims, *numbers.input_batching_dims},
+    )
+    trips, window = hlo.numel(vectors.shape[:-1]), [1 if d in single else next(sizes) for d in range(x.ndim)]
+    vectors = hlo.reshape(vectors, (trips, len(dims)))
+    updates = hlo.transpose(updates, [*(d for d in range(updates.ndim) if d not in within), *within])
+    updates = hlo.reshape(updates, (trips, *window))
 
     def update(i: hlo.Tensor, x: hlo.Tensor) -> list[hlo.Tensor]:
-        given = [hlo.pick(hlo.pick(vectors, 0, i), 0, k) for k in range(count)]
-        starts = [
-            hlo.binary("minimum", hlo.binary("maximum", k, 0), n - 1) for k, n in zip(given, x.shape, strict=False)
-        ]
-        is_inside = hlo.reduce("and", hlo.compare("EQ", hlo.stack(given), hlo.stack(starts)), [0])
-        corner: list[hlo.Size] = [*starts, *(0 for _ in range(count, x.ndim))]
+        corner: list[hlo.Size] = [0] * x.ndim
+        is_inside = hlo.constant(True)
+        for position, dim in enumerate(dims):
+            given = hlo.pick(hlo.pick(vectors, 0, i), 0, position)
+            corner[dim] = hlo.binary("minimum", hlo.binary("maximum", given, 0), x.shape[dim] - window[dim])
+            is_inside &= hlo.compare("EQ", given, corner[dim])
         old = hlo.slice(x, corner, window)
-        new = _mapped(op, [old, hlo.reshape(hlo.pick(updates, 0, i), window)], x.dtype)
+        new = _mapped(op, [old, hlo.pick(updates, 0, i)], x.dtype)
         return [hlo.update_slice(x, hlo.select(is_inside, new, old), corner)]
 
     return [hlo.for_loop(trips, update, [x])[0].value]

@@ -17,6 +17,7 @@ WEIGHT = "bridge.weight"  # On an argument: the weight's name.
 SEED = "bridge.seed"  # On an argument: the call's random seed.
 WRITES = "bridge.writes"  # On a result: the position of the argument that it is the new value of.
 NUMBER = "bridge.number"  # On a result: Python gets it as a number.
+COUNT = "bridge.count"  # On a result: the position of a padded result, and the dimension whose true size it is.
 STATUS = "bridge.status"  # On a result: the failed check's number, or 0, and the value that it shows.
 CHECKS = "bridge.checks"  # On the module: each check's message, error and line.
 SHAPE = "bridge.shape"  # On an argument of a dynamic program: an expression for each size.
@@ -44,8 +45,25 @@ def roles(main: ir.Operation) -> tuple[list[dict[str, Any]], list[dict[str, Any]
 
 
 def count_returned(module: ir.Operation) -> int:
-    """How many of `main`'s results the caller gets. The others are new values of arguments, and the status."""
-    return sum(not entry.keys() & {WRITES, STATUS} for entry in roles(main_function(module))[1])
+    """How many of `main`'s results the caller gets. The others are counts, new values of arguments and the status."""
+    return sum(not entry.keys() & {COUNT, WRITES, STATUS} for entry in roles(main_function(module))[1])
+
+
+def counts(module: ir.Operation) -> list[tuple[int, int]]:
+    """The `COUNT` of each result that has one. Raises `BridgeError` if one is misplaced."""
+    main, first = main_function(module), count_returned(module)
+    types = main.attributes["function_type"].value.results
+    found: list[tuple[int, int]] = []
+    for position, entry in enumerate(roles(main)[1]):
+        if COUNT in entry:
+            place = (
+                tuple(entry[COUNT]) if isinstance(entry[COUNT], ir.DenseI64ArrayAttr | ir.DenseIntElementsAttr) else ()
+            )
+            is_valid = len(place) == 2 and 0 <= place[0] < first and 0 <= place[1] < types[place[0]].rank
+            if not is_valid or position != first + len(found) or str(types[position]) != "tensor<i64>":
+                raise BridgeError(f"{COUNT} is misplaced", fix="put it on a tensor<i64> right after the results")
+            found.append(place)
+    return found
 
 
 def declare(main: ir.Operation, arguments: Roles, results: Roles) -> None:

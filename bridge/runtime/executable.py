@@ -6,6 +6,7 @@ import abc
 import dataclasses
 import functools
 import io
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -149,6 +150,8 @@ class Executable(abc.ABC):
         """The ops that run by a call back to PyTorch."""
         self.placement: dict[str, list[str]] = {}
         """If it is split between targets, the ops on each."""
+        self.patches: Sequence[int] = ()
+        """If set, for each of `written`, how many pairs of positions and values stand for its new value, or else 0."""
         self.draws = signature.has_seed
         """Whether its results depend on the seed."""
         self._has_seed = signature.has_seed
@@ -194,7 +197,7 @@ class Executable(abc.ABC):
             self.signature.require_success(*results.pop().tolist())
         if self.written:
             with torch.no_grad():
-                write_back([tensors[position] for position in self.written], results)
+                write_back([tensors[position] for position in self.written], results, self.patches)
         for position in self.signature.numbers:
             results[position] = results[position].item()
         return results
@@ -217,10 +220,16 @@ class PostponedExecutable:
         return self._built().run_guarded(*args)
 
 
-def write_back(targets: Sequence[torch.Tensor], results: list[torch.Tensor]) -> None:
+def write_back(targets: Sequence[torch.Tensor], results: list[torch.Tensor], patches: Sequence[int] = ()) -> None:
     """Move the last of `results` into `targets`, all or none: Python acts on Ctrl-C only between bytecodes."""
-    list(map(torch.Tensor.copy_, targets, results[-len(targets) :]))
-    del results[-len(targets) :]
+    counts = patches or [0] * len(targets)
+    first = len(results) - sum(2 * count or 1 for count in counts)
+    new, writes = iter(results[first:]), []
+    for target, count in zip(targets, counts, strict=True):
+        writes += [functools.partial(target.put_, next(new), next(new)) for _ in range(count)]
+        writes += [] if count else [functools.partial(target.copy_, next(new))]
+    list(map(operator.call, writes))
+    del results[first:]
 
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:

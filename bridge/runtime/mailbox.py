@@ -41,6 +41,7 @@ from bridge.runtime.callbacks import activity, take_exception
 from bridge.runtime.compiler import compile_module
 from bridge.runtime.executable import Executable, Signature, plain_copy
 from bridge.runtime.interrupts import Interrupter
+from bridge.runtime.patches import return_patches
 from bridge.runtime.polling import add_polls
 from bridge.runtime.tables import hoist_tables
 
@@ -104,12 +105,13 @@ class CpuExecutable(Executable):
     def __init__(self, module: ir.Operation) -> None:
         super().__init__(Signature.of(module))
         self.callbacks = called_back(module)
+        module = module.clone(ip=False).operation
+        self.patches = return_patches(module)
         kind = main_function(module).attributes["function_type"].value
         self._arguments, self._results = [_spec(t) for t in kind.inputs], [_spec(t) for t in kind.results]
         self._small_inputs, self._large_inputs = _by_size(self._arguments)
         self._small_results, self._large_results = _by_size(self._results)
         self._places = len(self._small_inputs) + len(self._small_results) + 1
-        module = module.clone(ip=False).operation
         self._is_repeatable, self._is_polled = not _has_side_effects(module), add_polls(module)
         self._tables = hoist_tables(module)
         self._wrap(module)

@@ -19,7 +19,8 @@ from bridge.support.files import replacing
 FORMAT, VERSION = "hlo-bridge program", 2
 MANIFEST, PORTABLE, WEIGHTS = "manifest.json", "program.stablehlo", "weights.safetensors"
 HYBRID = "program.mlir"  # In version 1 only.
-FEATURES: frozenset[str] = frozenset()
+BUNDLE = "bundle"
+FEATURES = frozenset({BUNDLE})
 """The names in a manifest's `requires` that this release knows."""
 _MAX_MANIFEST_BYTES, _MAX_PROGRAM_BYTES = 16 << 20, 1 << 30
 _HEADER_BYTES = 30  # A member's local header, up to its name.

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import json
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from bridge.capture.convention import Convention, Template
+from bridge.capture.convention import Convention, Template, constant_of
+from bridge.capture.objects import Argument
 from bridge.errors import BridgeError
 from bridge.saving.values import MalformedError, from_json, to_json
 
@@ -24,9 +27,19 @@ _KINDS = {
 }
 
 
+class _Arguments(Sequence[Any]):
+    """Every `Argument`, by its position."""
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, position: Any) -> Any:
+        return Argument(position)
+
+
 def _results(data: Any, count: int) -> Template:
     holes = [torch.empty(0) for _ in range(count)]
-    found, template = Template.split(from_json(data, {"result": holes}))
+    found, template = Template.split(from_json(data, {"result": holes, "argument": _Arguments()}))
     if list(map(id, found)) != list(map(id, holes)):
         raise MalformedError("its results do not match the program's")
     return template
@@ -35,7 +48,10 @@ def _results(data: Any, count: int) -> Template:
 def describe_convention(convention: Convention, result_count: int) -> dict[str, Any]:
     """The `signature` of an entry in the manifest. Raises `BridgeError` unless it reads back as it is."""
     holes = [torch.empty(0) for _ in range(result_count)]
-    results = to_json(convention.results.fill(holes), {id(hole): {"result": k} for k, hole in enumerate(holes)})
+    objects = {id(x): {"argument": x.position} for x in convention.results.leaves if isinstance(x, Argument)}
+    results = to_json(
+        convention.results.fill(holes), {id(hole): {"result": k} for k, hole in enumerate(holes)} | objects
+    )
     parameters = convention.signature and [
         {"name": p.name, "kind": p.kind.name.lower(), "optional": p.default is not p.empty}
         for p in convention.signature.parameters.values()
@@ -43,7 +59,7 @@ def describe_convention(convention: Convention, result_count: int) -> dict[str, 
     described = {
         "parameters": parameters,
         "tensors": list(convention.tensors),
-        "constants": {name: to_json(value, {}) for name, value in convention.constants.items()},
+        "constants": {name: to_json(constant_of(value), {}) for name, value in convention.constants.items()},
         "results": results,
     }
     try:

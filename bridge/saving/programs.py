@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -24,7 +24,7 @@ from bridge.ops.dialects import dialects_of, import_installed, is_registered
 from bridge.ops.effects import EFFECTS
 from bridge.ops.parsing import check_nesting, parse_module
 from bridge.ops.registry import definition_for
-from bridge.runtime.executable import parameters_of, portable_artifact
+from bridge.runtime.executable import Parameter, parameters_of, portable_artifact
 from bridge.saving import archive, encoding, portable, tensors
 from bridge.saving.conventions import describe_convention, read_convention
 from bridge.saving.values import MalformedError
@@ -68,6 +68,14 @@ class SavedGradient:
     wiring: Wiring
 
 
+@dataclasses.dataclass(frozen=True)
+class SavedBundle:
+    entries: Mapping[str, Saved]
+    names: Mapping[str, Mapping[str, str]]
+    """For each entry, what its weights are called among all the `weights`."""
+    weights: Mapping[str, torch.Tensor]
+
+
 def _custom_call(module: ir.Operation) -> str | None:
     found = (op for op in walk(module) if op.name == "stablehlo.custom_call" and not is_callback(op))
     return next((op.attributes["call_target_name"].value for op in found), None)
@@ -94,20 +102,34 @@ def write_program(path: str, program: Saved) -> None:
     """Save a program whose modules are at the `optimized` stage. What `read_program` would refuse is refused now."""
     programs, gradient = {_MAIN: program}, program.gradient
     programs |= {_FORWARD: gradient.forward, _BACKWARD: gradient.backward} if gradient else {}
+    _write(path, programs, program.weights, {_BACKWARD: dataclasses.asdict(gradient.wiring)} if gradient else {}, [])
+
+
+def write_bundle(path: str, bundle: SavedBundle) -> None:
+    """`write_program` for several that share their weights."""
+    stored = {name: {"stored": list(names.values())} for name, names in bundle.names.items()}
+    _write(path, bundle.entries, bundle.weights, stored, [archive.BUNDLE])
+
+
+def _write(
+    path: str,
+    programs: Mapping[str, Saved],
+    weights: Mapping[str, torch.Tensor],
+    more: Mapping[str, dict[str, Any]],
+    requires: list[str],
+) -> None:
     dialects, ops, entries = dict[str, None](), dict[str, Any](), dict[str, Any]()
     members: dict[str, Any] = {}
     for name, part in programs.items():
-        module, member = _portable(part), archive.PORTABLE if name == _MAIN else f"{name}.stablehlo"
+        module, member = _portable(part), archive.PORTABLE if name == _MAIN and not requires else f"{name}.stablehlo"
         dialects |= dict.fromkeys(dialect.name for dialect in dialects_of(module))
         described = describe_convention(part.convention, signature.count_returned(module))
-        entries[name] = {"program": member, "signature": described, "weights": list(part.weights)}
+        entries[name] = {"program": member, "signature": described, "weights": list(part.weights), **more.get(name, {})}
         ops |= encoding.encode(module)
         members[member] = [_artifact(module)]
-    if gradient:
-        entries[_BACKWARD] |= dataclasses.asdict(gradient.wiring)
     producer = f"hlo-bridge {importlib.metadata.version('hlo-bridge')}"
-    manifest = {"producer": producer, "requires": [], "dialects": list(dialects), "ops": ops, "entries": entries}
-    archive.write_archive(path, manifest, members | {archive.WEIGHTS: tensors.serialize(program.weights)})
+    manifest = {"producer": producer, "requires": requires, "dialects": list(dialects), "ops": ops, "entries": entries}
+    archive.write_archive(path, manifest, members | {archive.WEIGHTS: tensors.serialize(weights)})
 
 
 def _artifact(encoded: ir.Operation) -> bytes:
@@ -166,25 +188,49 @@ def _read_entry(file: archive.Archive, name: str) -> Saved:
     weight_names = archive.names_in(entry, "weights", file.path)
     module = _read_module(file, entry.get("program", ""))
     convention = read_convention(entry.get("signature"), signature.count_returned(module))
+    convention = dataclasses.replace(convention, counts=signature.counts(module))
     names = [*convention.tensors, *weight_names]
-    if len(names) != len(parameters_of(module)):
+    if len(names) != len(parameters_of(module)) or len(set(weight_names)) != len(weight_names):
         raise MalformedError("its signature does not match the program's")
     for argument, own in zip(signature.body(main_function(module)).arguments, names, strict=False):
         argument.set_location(ir.Location.name(ir_name(own)))
-    if name != _MAIN:  # It is called with the weights of that one.
-        return Saved(module, convention, {})
-    wanted = dict(zip(weight_names, parameters_of(module)[len(convention.tensors) :], strict=True))
+    return Saved(module, convention, dict.fromkeys(weight_names, torch.empty(0)))
+
+
+def _wanted(saved: Saved, names: Sequence[str]) -> list[tuple[str, Parameter]]:
+    parameters = parameters_of(saved.module)[len(saved.convention.tensors) :]
+    if len(names) != len(parameters):
+        raise MalformedError("its weights do not match the program's")
+    return list(zip(names, parameters, strict=True))
+
+
+def _read_weights(file: archive.Archive, wanted: Sequence[tuple[str, Parameter]]) -> dict[str, torch.Tensor]:
+    if len({(name, p.shape, p.dtype) for name, p in wanted}) != len(dict(wanted)):
+        raise MalformedError("its entries disagree on the type of a weight")
     try:
-        stored = safetensors.torch.load(file.read(archive.WEIGHTS))
-        return Saved(module, convention, tensors.take_weights(stored, wanted))
+        return tensors.take_weights(safetensors.torch.load(file.read(archive.WEIGHTS)), dict(wanted))
     except BridgeError:
         raise
     except (safetensors.SafetensorError, LookupError, ValueError, RuntimeError) as error:
         raise MalformedError(f"{archive.WEIGHTS} cannot be read ({summary(error)})") from None
 
 
+def _read_bundle(file: archive.Archive) -> SavedBundle:
+    listed = file.manifest.get("entries")
+    if not isinstance(listed, dict) or not listed:
+        raise MalformedError("its manifest has no entries")
+    entries = {name: _read_entry(file, name) for name in listed}
+    stored = {name: archive.names_in(listed[name], "stored", file.path) for name in listed}
+    weights = _read_weights(file, [pair for name in listed for pair in _wanted(entries[name], stored[name])])
+    names = {name: dict(zip(entries[name].weights, stored[name], strict=False)) for name in listed}
+    for name, saved in entries.items():
+        entries[name] = dataclasses.replace(saved, weights={own: weights[key] for own, key in names[name].items()})
+    return SavedBundle(entries, names, weights)
+
+
 def _read_gradient(file: archive.Archive, main: Saved) -> SavedGradient:
-    forward, backward = _read_entry(file, _FORWARD), _read_entry(file, _BACKWARD)
+    # They are called with the weights of the main entry.
+    forward, backward = (dataclasses.replace(_read_entry(file, name), weights={}) for name in (_FORWARD, _BACKWARD))
     entry, arguments = file.manifest["entries"][_BACKWARD], parameters_of(main.module)
 
     def positions(key: str, limit: int) -> list[int]:
@@ -211,7 +257,7 @@ def count_outputs(module: ir.Operation) -> int:
     return sum(signature.STATUS not in roles for roles in signature.roles(main_function(module))[1])
 
 
-def read_program(path: str) -> Saved:
+def read_program(path: str) -> Saved | SavedBundle:
     """Read and verify a saved program of any format version."""
     with archive.open_archive(path) as file:
         dialects = archive.names_in(file.manifest, "dialects", path)
@@ -220,7 +266,10 @@ def read_program(path: str) -> Saved:
             cause = f"{path} needs the dialect {', '.join(missing)}, which is not installed"
             raise BridgeError(cause, fix="install the package that has it, or import it before loading")
         try:
+            if archive.BUNDLE in file.manifest.get("requires", ()):
+                return _read_bundle(file)
             main = _read_entry(file, _MAIN)
+            main = dataclasses.replace(main, weights=_read_weights(file, _wanted(main, list(main.weights))))
             has_gradient = file.manifest["entries"].keys() >= {_FORWARD, _BACKWARD}
             return dataclasses.replace(main, gradient=_read_gradient(file, main)) if has_gradient else main
         except MalformedError as error:

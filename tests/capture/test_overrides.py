@@ -40,11 +40,6 @@ def test_comparisons_and_statistics_that_read_values_in_python():
         compiled(x, x, -weights)
 
 
-def test_backward_inside_the_program_is_refused():
-    with pytest.raises(bridge.BridgeError, match=r"would write to \.grad"):
-        bridge.compile(lambda x: x.sin().sum().backward())(torch.ones(2, requires_grad=True))
-
-
 @pytest.mark.parametrize("program", [lambda x: x.t_() * 2, lambda x: x.unsqueeze_(0) * 2])
 def test_reshaping_an_input_in_place_is_refused(program):
     with pytest.raises(bridge.BridgeError, match="strides of an input"):

@@ -152,7 +152,20 @@ class Rehearsal:
             op, operands, [_traced(region, len(carries)) for region in regions], carries, self._captures()
         )
         with nesting(), below_autograd():
-            return tuple(op.target(*call.args))
+            results = tuple(op.target(*call.args))
+        if sources := [x for x in call.inputs if isinstance(x, torch.Tensor) and x.requires_grad]:
+            with off_the_record():
+                _History.apply(len(sources), *sources, *(y for y in results if y.is_floating_point() or y.is_complex()))
+        return results
+
+
+class _History(torch.autograd.Function):
+    """Tells autograd that the other tensors come from the first `count`, for `requires_grad` and `backward()`."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> Tensors:
+        ctx.mark_dirty(*tensors[count:])
+        return tensors[count:]
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

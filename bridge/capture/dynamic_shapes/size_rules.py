@@ -61,10 +61,15 @@ def _value(node: ast.AST, sizes: Mapping[str, int]) -> Any:
     raise KeyError(node)
 
 
+@functools.lru_cache(4096)
+def _parsed(expression: str) -> ast.AST:
+    return ast.parse(expression.strip(), mode="eval").body
+
+
 def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
     """Arithmetic alone, since the text may come from a file."""
     try:
-        return _value(ast.parse(expression.strip(), mode="eval").body, sizes)
+        return _value(_parsed(expression), sizes)
     except ZeroDivisionError:
         return math.nan
     except (SyntaxError, KeyError, TypeError, ValueError, OverflowError, RecursionError):

@@ -134,7 +134,7 @@ class _Specializer(Rewriter):
 
 
 def specialize(graph: fx.Graph, rules: SizeRules, sizes: Mapping[str, int]) -> fx.Graph:
-    """The static graph for these values of the named sizes."""
-    values = {symbol: sympy.Integer(sizes[name]) for symbol, name in rules.symbols.items()}
+    """The graph for these values of the named sizes. Any others stay dynamic."""
+    values = {symbol: sympy.Integer(sizes[name]) for symbol, name in rules.symbols.items() if name in sizes}
     specializer = _Specializer(_Substitution(values))
     return run_graph_passes(graph, [GraphPass("specialize", lambda graph: specializer.finish(specializer.run(graph)))])

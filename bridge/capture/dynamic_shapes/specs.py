@@ -21,6 +21,7 @@ from bridge.adapters.torch import assert_true, exported_guards, python_text, pyt
 from bridge.capture.convention import named_arguments
 from bridge.capture.dynamic_shapes.size_rules import SizeRules
 from bridge.capture.dynamic_shapes.zero_one_guards import ZeroOneGuards
+from bridge.capture.objects import opening_arguments
 from bridge.errors import BridgeError
 from bridge.graph.nodes import all_nodes, example, placeholders
 
@@ -75,7 +76,7 @@ class DynamicSizes:
     def __init__(
         self, spec: Any, signature: inspect.Signature | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        arguments = named_arguments(signature, args, kwargs)
+        arguments = named_arguments(signature, *opening_arguments(args, kwargs)[0])
         names = [name for name, _ in arguments]
         if isinstance(spec, list | tuple):
             if len(spec) != len(names):

@@ -24,6 +24,8 @@ class VaryingFloat(NamedTuple):
     holder: Holder | None
     key: Any
     tensor: torch.Tensor
+    item: int | None = None
+    """Its position, if a tuple of floats lies there, such as Adam's `betas`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +62,8 @@ class Trace:
         places = {id(x.tensor): x.key for x in self.floats if x.holder is None}
         for x in self.floats:
             if x.holder and (holder := snapshot.holders.get(x.holder.identity())) and x.key in holder.now():
-                places[id(x.tensor)] = holder.path_to(x.key, list(holder.contents).index(x.key))
+                path = holder.path_to(x.key, list(holder.contents).index(x.key))
+                places[id(x.tensor)] = path if x.item is None else (*path, x.item)
         return places
 
     def assumptions(self, unguarded: Iterable[Path] = ()) -> Assumptions:

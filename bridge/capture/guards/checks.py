@@ -142,7 +142,7 @@ class Guards:
         is_tensor = (
             is_tensor and path in snapshot.tensors and Identity(snapshot.tensors[path]) not in snapshot.reads.pinned
         )
-        if not is_tensor or path in self._shared or "grad" in snapshot.reads.attributes:
+        if not is_tensor or path in self._shared or ("grad" in snapshot.reads.attributes and path[-1] != "grad"):
             return False
         snapshot.paths[id(new)] = snapshot.paths.pop(id(snapshot.tensors[path]))
         snapshot.tensors[path] = snapshot.objects[path] = new

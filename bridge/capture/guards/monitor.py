@@ -47,8 +47,8 @@ _DEFINITIONS = (type, types.ModuleType, types.FunctionType)
 class AutogradQuestion(BaseException):
     """The program asks about autograd's state, which this capture does not reproduce. Another one must."""
 
-    def __init__(self, asks: Asks) -> None:
-        self.asks = asks
+    def __init__(self, asks: Asks, *, needs_marks: bool = False) -> None:
+        self.asks, self.needs_marks = asks, needs_marks
 
 
 class Monitor:
@@ -274,7 +274,7 @@ class Monitor:
             self.snapshot.extend(added)
 
     def reach_arguments(self, call: Any) -> None:
-        """Record the call's containers, so that the program's writes to them are found."""
+        """Record the call's containers and objects, so that the program's writes to them are found."""
         with without_function_modes():
             self.snapshot.reach([(ARGUMENTS, call)])
 

@@ -201,6 +201,9 @@ class Snapshot:
                 if varying and type(value) in FLOATS and path in varying:
                     self.floats[path] = value
                     self.facts.append((path, float))
+                elif varying and type(value) is tuple and any((*path, k) in varying for k in range(len(value))):
+                    self.facts.append((path, (tuple, str(len(value)))))
+                    self.reach(((*path, k), part) for k, part in enumerate(value))
                 elif is_constant(value):
                     self.facts.append((path, constant_key(value)))
                 elif id(value) in self.paths:
@@ -298,7 +301,7 @@ class Snapshot:
             return
         if issubclass(kind, torch.Tensor):
             wait_for({"grad"})
-            if "grad" in self.reads.attributes and value.is_leaf:
+            if "grad" in self.reads.attributes and value.is_leaf and path[-1:] != ("grad",):
                 yield from self._field(value, path, "grad", torch.Tensor.grad)
             if path in self.reads.valued:
                 yield from self._items(FieldHolder(value, key=("values",), get=_values), (*path, ("values",)), value)
@@ -355,7 +358,9 @@ class Snapshot:
 
     def shared(self) -> set[Path]:
         """The paths of the objects that have a second name."""
-        return {fact[1] for _, fact in self.facts if type(fact) is tuple and fact[0] == "same as"}
+        return {
+            fact[1] for path, fact in self.facts if type(fact) is tuple and fact[0] == "same as" and fact[1] != path
+        }
 
     def tensor_names(self) -> dict[Path, str]:
         """A distinct name for each tensor."""

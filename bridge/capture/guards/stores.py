@@ -18,7 +18,7 @@ from bridge.adapters.torch_tracer import without_function_modes
 from bridge.capture.guards.checks import Guards
 from bridge.capture.guards.holders import ARGUMENTS, Holder, Marker, Path, is_same, is_within
 from bridge.capture.guards.monitor import Monitor
-from bridge.capture.guards.snapshot import Identity, Reads, Snapshot, is_opaque
+from bridge.capture.guards.snapshot import Identity, Snapshot, is_opaque
 from bridge.capture.guards.writes import Write
 from bridge.capture.modes.numbers import Number
 from bridge.errors import BridgeError, SourceLine
@@ -102,7 +102,7 @@ def make_stores(stores: Sequence[Store], guards: Guards, call: Any, results: Seq
     """Make one call's writes, given its arguments and its further results."""
     holders, objects = guards.holders, guards.snapshot.objects
     if any(store.uses_arguments for store in stores):
-        given = Snapshot(None, Reads({ARGUMENTS: call}))
+        given = Snapshot(None, dataclasses.replace(guards.snapshot.reads, roots={ARGUMENTS: call}, globals={}))
         holders, objects = holders | {h.path: h for h in given.holders.values()}, objects | given.objects
     prepared = [store.prepare(objects, results) for store in stores]
     for store, (key, value) in zip(stores, prepared, strict=True):
@@ -185,13 +185,16 @@ def write_in_place(writes: Sequence[Write], monitor: Monitor, results: list[Any]
 
     A tensor that replaces another is copied into it. Returns the results, copied if they might see that.
     """
-    copies, shared = [], monitor.snapshot.shared()
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+    shared, clears_gradients = monitor.snapshot.shared(), "zero_grad" in monitor.reads.attributes
     for write in writes:
         where, is_tensor = monitor.line_of(write.path()), isinstance(write.new, torch.Tensor)
         is_recomputed = write.module is not None and write.key in recomputed_attributes(write.module)
         if is_recomputed or (write.holder, write.path()) in monitor.written_in_regions:
             continue
-        if is_tensor and isinstance(write.old, torch.Tensor) and not write.is_to_argument:
+        if write.key == "grad" and clears_gradients and not (is_tensor and write.old is not None):
+            copies += [] if write.old is None else [(write.old, torch.zeros_like(write.old))]  # Zeros stand for None.
+        elif is_tensor and isinstance(write.old, torch.Tensor) and (write.keeps_type or not write.is_to_argument):
             old, new = (describe(x.shape, x.dtype) for x in (write.old, write.new))
             if old != new or monitor.snapshot.paths.get(id(write.old)) in shared:
                 cause = f"{write.name} is {old}, but is assigned {new}"

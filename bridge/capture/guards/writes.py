@@ -56,13 +56,20 @@ class Write:
     @property
     def name(self) -> str:
         """What to call it in a message."""
-        if self.module is not None and self.key is not Marker.ALL:
-            return f"{type(self.module).__name__}.{self.key}"
+        is_attribute = self.module is not None or (self.is_to_argument and self.holder.owner is not self.holder.place)
+        if is_attribute and self.key is not Marker.ALL:
+            return f"{type(self.holder.owner).__name__}.{self.key}"
         return name_of(self.path()) or "the program's own state"
 
     @property
     def is_to_argument(self) -> bool:
         return is_within(self.holder.path, ARGUMENTS)
+
+    @property
+    def keeps_type(self) -> bool:
+        """Whether it replaces a tensor in an attribute by one of the same shape and dtype."""
+        types = [(x.shape, x.dtype) for x in (self.old, self.new) if isinstance(x, torch.Tensor)]
+        return len(types) == 2 and types[0] == types[1] and self.holder.owner is not self.holder.place
 
     @property
     def is_count(self) -> bool:

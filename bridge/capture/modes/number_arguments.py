@@ -97,6 +97,10 @@ def call_with_numbers(func: Callable[..., Any], args: Sequence[Any], kwargs: Map
     if isinstance(kwargs.get("alpha"), Number) and name in ("add", "sub") and len(args) == 2:
         scaled = call_with_numbers(torch.mul, (args[1], kwargs["alpha"]), {})
         return func(args[0], scaled, **{key: value for key, value in kwargs.items() if key != "alpha"})
+    if isinstance(kwargs.get("value"), Number) and name in ("addcmul", "addcdiv") and len(args) == 3:
+        scaled = call_with_numbers(torch.mul, (args[1], kwargs["value"]), {})
+        step = scaled * args[2] if name == "addcmul" else scaled / args[2]
+        return args[0].add_(step) if func.__name__.endswith("_") else args[0] + step
     given = [*args, *kwargs.values()]
     if name in ("getitem", "setitem"):
         given[1] = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from bridge.adapters.torch import all_true, assert_true, is_custom, is_transforming, python_assert
 from bridge.adapters.torch_autograd import set_grad_enabled
 from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS, VMAP_MARKS
+from bridge.capture.autograd import training
 from bridge.capture.context import MarksNeeded, context
 from bridge.capture.modes.derivatives import autograd_grad
 from bridge.capture.modes.grad_mode import GradModeTracker
@@ -108,13 +109,6 @@ def _set_data(x: Tensor, new: Tensor) -> None:
         raise BridgeError(cause, fix="write x.data.copy_(new)")
 
 
-def _refuse_backward(*_: Any, **__: Any) -> None:
-    cause = "backward() inside a program would write to .grad, which cannot be captured"
-    raise BridgeError(
-        cause, fix="use torch.autograd.grad or torch.func.grad, or call backward() on the program's result"
-    )
-
-
 def need_marks(*_: Any, **__: Any) -> NoReturn:
     """Stop the capture, so that the next records marks. If this one does, it is inside Dynamo, and raises."""
     if context.notes.marks_transforms:
@@ -152,7 +146,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): override for name, override in _FUNCTIONS.items() for owner in (torch, Tensor)},
-    **dict.fromkeys((torch.autograd.backward, Tensor.backward), _refuse_backward),
+    torch.autograd.backward: training.backward,
+    Tensor.backward: training.tensor_backward,
+    **training.FOR_EACH,
     **dict.fromkeys((*DIFFERENTIATING_MARKS, Tensor.register_hook), need_marks),
     torch.autograd.grad: _autograd_grad,
     **{f: functools.partial(_dropout, f) for f in (torch.nn.functional.dropout, *_spellings("dropout"))},

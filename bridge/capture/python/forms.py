@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bridge.adapters.torch import pytree
 from bridge.capture.context import Interrupt, context
-from bridge.capture.convention import Record
 from bridge.capture.guards.holders import Marker, is_constant, is_same
 from bridge.capture.modes.numbers import KINDS, Number, as_tensor, kind_of
 from bridge.capture.modes.recording import stand_in
+from bridge.capture.objects import Record
 from bridge.errors import BridgeError, SourceLine, user_line
 from bridge.ir.dtypes import describe
 

@@ -40,6 +40,10 @@ _WITH_NEW_PARTS: dict[Any, Callable[..., torch.Tensor]] = {
 }
 
 
+def _narrow_scatter(whole: torch.Tensor, part: torch.Tensor, dim: int, start: int, length: int) -> torch.Tensor:
+    return aten.index_put(whole, [*[None] * (dim % whole.ndim), torch.arange(length) + start], part)
+
+
 @dataclasses.dataclass(frozen=True)
 class WithoutMutation:
     """A node's target: the custom op `op`, returning its own results and then the new values of what it mutates."""
@@ -232,6 +236,8 @@ class _Functionalizer(Rewriter):
             (_, *rest), kwargs = calls[0]
             if view.op in _SCATTERS:
                 return self.add("call_function", _SCATTERS[view.op], (parent, value, *rest), kwargs, val=whole)
+            if view.op is aten.narrow.default and not kwargs:
+                return call_traced(self, _narrow_scatter, parent, value, *rest)
             if view.op in (aten.t.default, aten.transpose.int):
                 return self.add("call_function", view.op, (value, *rest), kwargs, val=whole)
             if whole.is_contiguous() and part.is_contiguous() and whole.numel() == part.numel():
