@@ -107,5 +107,11 @@ interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
 	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py tests/dialects/quantum/test_fusion.py
 
 .PHONY: ir-size
+classical: .venv/installed
+	$(BIN)/python -m scripts.classical
+
+op-speed: .venv/installed
+	$(BIN)/python -m scripts.op_speed
+
 ir-size: .venv/installed
 	$(BIN)/python -m scripts.ir_size

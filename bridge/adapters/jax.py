@@ -24,6 +24,7 @@ collect_garbage = _jax.collect_garbage
 """Free the Python objects that XLA has dropped, such as the traceback that it takes for each run."""
 Setting = tuple[str, str | bool]
 SAVE_MEMORY: Setting = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+UNSPLIT: Setting = ("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
 READ_BEFORE_WRITING: Setting = ("xla_cpu_copy_insertion_use_region_analysis", True)
 
 

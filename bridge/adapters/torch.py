@@ -232,8 +232,8 @@ def share_module_state(source: torch.nn.Module, twin: torch.nn.Module) -> None:
         twin.__dict__[name] = source.__dict__[name]
 
 
-def openmp_function(name: str) -> int | None:
-    """The address of a function in the OpenMP runtime that torch itself runs on."""
+def linked_function(name: str) -> int | None:
+    """The address of a function in the libraries that torch itself runs on, such as its OpenMP runtime or LAPACK."""
     function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
     return ctypes.cast(function, ctypes.c_void_p).value if function else None
 

@@ -15,7 +15,7 @@ from bridge.adapters.torch import OpOverload
 from bridge.errors import BridgeError
 from bridge.ir.passes import Pass
 from bridge.lowering.pipeline import kept_dialects
-from bridge.lowering.table import rules
+from bridge.lowering.table import is_primitive
 from bridge.ops.registry import overload
 from bridge.targets import named_targets
 
@@ -39,7 +39,7 @@ class Backend:
     supports: frozenset[str] = frozenset()
 
     def __contains__(self, op: object) -> bool:
-        return op in rules or op in (self.primitives or ())
+        return is_primitive(op) or op in (self.primitives or ())
 
 
 backends: dict[str, Backend] = {}

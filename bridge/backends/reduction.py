@@ -24,7 +24,7 @@ from bridge.graph.transforms import MODULE_OPERANDS
 from bridge.lowering import pipeline  # noqa: F401  Importing it fills the table of rules.
 from bridge.lowering.implementations import Route, implementation_of
 from bridge.lowering.sizes import known_number
-from bridge.lowering.table import rules
+from bridge.lowering.table import is_primitive, rules
 from bridge.ops.definition import bind, unbind
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -274,8 +274,8 @@ def _is_ours(op: Any) -> bool:
 
 def primitive_set() -> list[OpOverload]:
     """List every op that a backend's table can be asked for, custom ops apart. One model needs few of them."""
-    others = {*_equivalents, *DRAWS, *ON_HOST}
-    return sorted((op for op in rules if isinstance(op, OpOverload) and op not in others and not _is_ours(op)), key=str)
+    ops, others = filter(is_primitive, rules), {*_equivalents, *DRAWS, *ON_HOST}
+    return sorted((op for op in ops if isinstance(op, OpOverload) and op not in others and not _is_ours(op)), key=str)
 
 
 def reduce_for_table(

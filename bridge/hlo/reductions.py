@@ -63,13 +63,21 @@ def dot(
     b: Tensor,
     contract: tuple[Sequence[int], Sequence[int]],
     batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Contract two tensors. The result has the batch dimensions, then the rest of `a`'s, then the rest of `b`'s."""
+    """Contract two tensors. The result has the batch dimensions, then the rest of `a`'s, then the rest of `b`'s.
+
+    It is summed in `dtype`, which may be wider than the operands'.
+    """
     shapes = a.shape, b.shape
     shape = [shapes[0][dim] for dim in batch[0]]
     for side in (0, 1):
         shape += [size for dim, size in enumerate(shapes[side]) if dim not in (*contract[side], *batch[side])]
     numbers = stablehlo.DotDimensionNumbers.get(list(batch[0]), list(batch[1]), list(contract[0]), list(contract[1]))
     return create(
-        "dot_general", tensor_type(shape, a.dtype), [a, b], dot_dimension_numbers=numbers, **full_precision(a.dtype)
+        "dot_general",
+        tensor_type(shape, dtype or a.dtype),
+        [a, b],
+        dot_dimension_numbers=numbers,
+        **full_precision(a.dtype),
     )

@@ -29,12 +29,13 @@ def convolution(
     input_dilation: Sequence[int],
     kernel_dilation: Sequence[int],
     groups: int = 1,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A cross-correlation of the given `shape`, in PyTorch's layout: (batch, channel, ...) with (out, in, ...)."""
     spatial = list(range(2, x.ndim))
     return create(
         "convolution",
-        tensor_type(shape, x.dtype),
+        tensor_type(shape, dtype or x.dtype),
         [x, kernel],
         window_strides=strides,
         padding=_edges(low, high),

@@ -10,6 +10,7 @@ from bridge.kernels.values import (
     Value,
     Variable,
     as_value,
+    bitcast,
     constant,
     count_ones,
     maximum,

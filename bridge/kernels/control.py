@@ -124,6 +124,12 @@ def call_c(name: str, result: torch.dtype | None, *args: Value | Pointer) -> Any
     return _call(name, kind, operands)
 
 
+def call_on_vectors(name: str, *args: Value) -> Value:
+    """`call_c`, for a function that returns a vector like its first argument."""
+    declare(name, [arg.type for arg in args], args[0].type)
+    return _call(name, args[0].type, [arg.ir for arg in args])
+
+
 def call_address(address: Value, result: torch.dtype | None, *args: Value | Pointer) -> Any:
     """`call_c`, for a function that is known by its address."""
     operands, kind = [arg.ir for arg in args], value_type(result) if result else None

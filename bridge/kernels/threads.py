@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch_mlir import ir
 
-from bridge.adapters.torch import openmp_function
+from bridge.adapters.torch import linked_function
 from bridge.errors import warn
 from bridge.kernels.control import address_of, allocate, call_c, define_once, function, otherwise, when
 from bridge.kernels.process import Global, eager_float_mode, float_mode, symbols
@@ -26,7 +26,7 @@ thread_count = Global("thread_count", ctypes.c_int64(1))
 @functools.cache
 def has_openmp() -> bool:
     """Whether torch's OpenMP runtime has the GNU interface. If so, kernels are linked against it."""
-    symbols.update((name, address) for name in _OPENMP if (address := openmp_function(name)))
+    symbols.update((name, address) for name in _OPENMP if (address := linked_function(name)))
     if not (is_complete := symbols.keys() >= set(_OPENMP)):
         warn("this torch has no GNU OpenMP interface, so native kernels use one thread")
     return is_complete

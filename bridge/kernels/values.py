@@ -217,6 +217,11 @@ def unary(name: str, x: Value) -> Value:
     return Value(emit(f"math.{name}", x.type, x.ir))
 
 
+def bitcast(x: Value, dtype: torch.dtype) -> Value:
+    """Read the same bits as another dtype of the same width."""
+    return Value(emit("arith.bitcast", value_type(dtype, x.lanes), x.ir))
+
+
 def count_ones(x: Value) -> Value:
     """Count the set bits of an integer."""
     return unary("ctpop", x)

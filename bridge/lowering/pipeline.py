@@ -21,7 +21,9 @@ from bridge.lowering.callbacks import call_back, call_back_rest, callback_sites
 from bridge.lowering.custom_ops import expand_custom_ops, lower_custom_ops, lower_custom_ops_native
 from bridge.lowering.effects import thread_effects
 from bridge.lowering.importer import import_program
+from bridge.lowering.native.forms import native_ops, native_routines
 from bridge.lowering.portability import portable_dynamic_ops, shape_of_to_stablehlo
+from bridge.lowering.routines import inline_routines
 from bridge.lowering.scf_to_stablehlo import scf_to_stablehlo
 from bridge.lowering.simplify_sizes import simplify_sizes
 from bridge.lowering.stablehlo_to_scf import stablehlo_to_scf
@@ -55,6 +57,8 @@ class Form:
     """The dialects whose ops stay as they are."""
     workarounds: bool = True
     """Whether to spell ops on dynamic sizes as IREE needs them."""
+    routines: bool = False
+    """Whether factorizations and sorts stay composites, as in a saved program."""
 
 
 DEFAULT_FORM = Form()
@@ -108,7 +112,8 @@ class Pipeline:
         module, keeps = optimized.clone(ip=False).operation, form.keeps
         whole = lower_custom_ops_native if native else lower_custom_ops
         expand = Pass(whole.name, functools.partial(expand_custom_ops, native=native, keeps=keeps))
-        run_passes(module, [expand], self.observe)
+        routines = [native_routines, inline_routines] if native and not offload else [inline_routines]
+        run_passes(module, [*([] if form.routines else routines), expand], self.observe)
         dialects = [dialect for dialect in dialects_of(module) if dialect.name not in keeps]
         own = [step for dialect in dialects for step in (dialect.lower_native if native else dialect.lower)]
         run_passes(module, [*own, Pass(call_back.name, functools.partial(call_back_rest, keeps=keeps))], self.observe)
@@ -120,7 +125,7 @@ class Pipeline:
         last = [scf_to_stablehlo, *([offload, call_back] if offload else []), thread_effects]
         if any(opaque_kind(value.type) for op in (walk(module) if keeps else ()) for value in op.results):
             last = [Pass("thread-effects", functools.partial(_around_opaque_values, last))]
-        run_passes(module, [*sizes, *last, "cse"], self.observe)
+        run_passes(module, [*sizes, *last, *[native_ops] * native, "cse"], self.observe)
         _require_stablehlo(module, () if offload else keeps)
         return module
 

@@ -14,6 +14,11 @@ rules: dict[Any, Callable[..., Any]] = {}
 every default filled in: `hlo.Tensor` for a tensor, `hlo.Scalar` for a number known only at run time."""
 
 
+def is_primitive(op: Any) -> bool:
+    """Whether backends meet this op. The rule of one that has a decomposition too is only a shortcut to StableHLO."""
+    return op in rules and op not in own_decompositions
+
+
 def _entering(table: dict[Any, Callable[..., Any]], targets: tuple[Any, ...]) -> Callable[[Function], Function]:
     def enter(function: Function) -> Function:
         for target in targets:

@@ -10,7 +10,15 @@ from collections.abc import Hashable, Sequence
 import cachetools
 from torch_mlir import ir
 
-from bridge.adapters.jax import READ_BEFORE_WRITING, SAVE_MEMORY, Setting, XlaError, XlaProgram, inherited_clients
+from bridge.adapters.jax import (
+    READ_BEFORE_WRITING,
+    SAVE_MEMORY,
+    UNSPLIT,
+    Setting,
+    XlaError,
+    XlaProgram,
+    inherited_clients,
+)
 from bridge.errors import BridgeError, summary
 from bridge.ir.dtypes import torch_dtype
 from bridge.ir.passes import run_passes
@@ -18,6 +26,7 @@ from bridge.ir.walk import walk
 from bridge.kernels import Library, library_for
 from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
+from bridge.lowering.native.contraction import CONTRACTIONS
 from bridge.runtime.callbacks import enable_callbacks
 from bridge.runtime.executable import portable_artifact
 from bridge.runtime.memory import release_free_memory, require_memory
@@ -26,6 +35,7 @@ from bridge.support.timing import stage
 
 _MAX_CACHED_BYTES = 64 << 20  # A larger program has its weights inline.
 _MIN_CACHED_SECONDS = 0.05
+_MAX_UNSPLIT = 1 << 19
 _shared: cachetools.LRUCache[Hashable, XlaProgram] = cachetools.LRUCache(32)
 """The latest programs that take tables, and so are likely to be asked for again."""
 
@@ -59,6 +69,13 @@ def _reads_and_updates_in_loop(op: ir.Operation) -> bool:
     return outer is not None
 
 
+def _is_mostly_products(ops: Sequence[ir.Operation]) -> bool:
+    """Whether XLA's threads would gain less on the other ops than they cost the threads of our kernels."""
+    calls = (op.attributes["call_target_name"].value for op in ops if op.name == "stablehlo.custom_call")
+    sizes = (math.prod(getattr(result.type, "shape", ())) for op in ops for result in op.results)
+    return any(target.startswith(CONTRACTIONS) for target in calls) and max(sizes) <= _MAX_UNSPLIT
+
+
 def _without_lines(module: ir.Operation) -> bytes:
     """The module for XLA. Source lines mean nothing to it, and would only keep the caches from finding the program."""
     run_passes(module, ["strip-debuginfo"])
@@ -86,7 +103,7 @@ def compile_module(module: ir.Operation, *, is_shared: bool = False) -> XlaProgr
     # With that setting, XLA may give two results of a branch one buffer.
     has_branches = any(op.name in ("stablehlo.if", "stablehlo.case") for op in ops)
     saves_copies = not has_branches and any(map(_reads_and_updates_in_loop, ops))
-    settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * saves_copies
+    settings = [SAVE_MEMORY] * convolves + [READ_BEFORE_WRITING] * saves_copies + [UNSPLIT] * _is_mostly_products(ops)
     try:
         key = (artifact := _without_lines(module)), len(inherited_clients)
         program = _shared.get(key) or _cached_program(artifact, settings)

@@ -18,7 +18,7 @@ from bridge.ir.passes import run_passes
 from bridge.ir.walk import main_function, walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
-from bridge.lowering.pipeline import Pipeline
+from bridge.lowering.pipeline import Form, Pipeline
 from bridge.lowering.routes import with_classical_lowered
 from bridge.ops.dialects import dialects_of, import_installed, is_registered
 from bridge.ops.effects import EFFECTS
@@ -89,7 +89,7 @@ def _portable(program: Saved) -> ir.Operation:
         raise BridgeError(cause, fix="give that op a rule in torch ops with @bridge.register_lowering")
     run_passes(module, ["strip-debuginfo"])  # The file should not tell where its source was.
     if not any(definition_for(op) and op.name not in EFFECTS for op in walk(module)):
-        module = Pipeline().lowered(module, native=False)
+        module = Pipeline().lowered(module, native=False, form=Form(routines=True))
     elif signature.size_rules(module):
         _require_lowerable(module)
     verify_program(module)

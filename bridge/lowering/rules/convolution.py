@@ -10,6 +10,7 @@ import torch
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.lowering.rules.common import aten, is_empty, per_dimension, spread, static, wide
+from bridge.lowering.rules.contractions import narrowest
 from bridge.lowering.table import decomposition, rule
 
 Ints = Sequence[int]
@@ -41,7 +42,7 @@ def _convolution(
         static(values, "the stride, padding, dilation and groups of aten.convolution")
         for values in (*(per_dimension(v, rank) for v in (stride, padding, dilation, output_padding)), [groups])
     )
-    x, weight = hlo.convert(x, dtype), hlo.convert(weight, dtype)
+    x, weight = narrowest(x, weight)
     high, gaps = low, [1] * rank
     if transposed:
         window = static(weight.shape[2:], "the kernel size of a transposed aten.convolution")
@@ -52,7 +53,7 @@ def _convolution(
         result = spread(0, out, dtype)
     else:
         geometry: dict[str, Any] = {"low": low, "high": high, "input_dilation": gaps, "kernel_dilation": dilation}
-        result = hlo.convolution(x, weight, out.shape, strides=stride, groups=groups, **geometry)
+        result = hlo.convolution(x, weight, out.shape, strides=stride, groups=groups, dtype=dtype, **geometry)
     if bias is not None:
         result = result + hlo.broadcast_in_dim(hlo.convert(bias, dtype), out.shape, [1])
     return hlo.convert(result, out.dtype)
@@ -87,7 +88,7 @@ def _convolution_backward(
     stride, padding, dilation = (per_dimension(values, len(zeros)) for values in (stride, padding, dilation))
 
     def for_input() -> torch.Tensor:
-        edges, skipped = (padding, zeros) if transposed else (zeros, padding)
+        edges, skipped = (padding, zeros) if transposed or max(stride) == 1 else (zeros, padding)
         whole = aten.convolution(grad, weight, None, stride, edges, dilation, not transposed, zeros, groups)
         return _resized(whole, skipped, x.shape[2:])
 

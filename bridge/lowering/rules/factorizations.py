@@ -13,6 +13,7 @@ from bridge.errors import BridgeError
 from bridge.hlo import Shape, Spec, Tensor
 from bridge.ir.dtypes import numpy_dtype
 from bridge.lowering.from_jax import call_jax
+from bridge.lowering.routines import routine
 from bridge.lowering.rules.common import aten, is_empty, spread, static
 from bridge.lowering.table import rule
 from bridge.ops.effects import check
@@ -53,6 +54,13 @@ def _mapped(function: Callable[..., Any], batch: Shape, out: Sequence[Spec], *op
     return [hlo.reshape(result, spec.shape) for result, spec in zip(results, out, strict=True)]
 
 
+def _routine(
+    name: str, function: Callable[..., Any], out: Sequence[Spec], *operands: Tensor, **constants: bool
+) -> list[Tensor]:
+    """`_mapped` over the batch of matrices that comes first, as the composite that `cpu` gives to LAPACK."""
+    return routine(name, functools.partial(_mapped, function, operands[0].shape[:-2], out), *operands, **constants)
+
+
 def _transposed(x: Tensor) -> Tensor:
     return hlo.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
@@ -72,7 +80,7 @@ def _require_finite(name: str, x: Tensor) -> None:
 
 @rule(aten.linalg_cholesky_ex.default)
 def _cholesky(out: Sequence[Spec], a: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
-    factor, info = _mapped(algorithms.cholesky, a.shape[:-2], out, _adjoint(a) if upper else a)
+    factor, info = _routine("cholesky", algorithms.cholesky, out, _adjoint(a) if upper else a)
     if check_errors:
         check(info <= 0, "linalg.cholesky_ex: the leading minor of order {} is not positive-definite", value=info)
     return [_adjoint(factor) if upper else factor, info]
@@ -85,7 +93,7 @@ def _solve_triangular(out: Spec, a: Tensor, b: Tensor, *, upper: bool, left: boo
     if not left:
         a, b, upper = _transposed(a), _transposed(b), not upper
     solve = functools.partial(algorithms.solve_triangular, upper=upper, unit=unitriangular)
-    (x,) = _mapped(solve, batch, [Spec(b.shape, b.dtype)], a, b)
+    (x,) = _routine("solve_triangular", solve, [Spec(b.shape, b.dtype)], a, b, upper=upper, unit=unitriangular)
     return x if left else _transposed(x)
 
 
@@ -93,7 +101,7 @@ def _solve_triangular(out: Spec, a: Tensor, b: Tensor, *, upper: bool, left: boo
 def _lu(out: Sequence[Spec], a: Tensor, *, pivot: bool, check_errors: bool) -> list[Tensor]:
     if not pivot:
         raise BridgeError("linalg.lu_factor without pivoting does not exist on the CPU", fix="pass pivot=True")
-    factors, pivots, info = _mapped(algorithms.lu, a.shape[:-2], out, a)
+    factors, pivots, info = _routine("lu", algorithms.lu, out, a)
     if check_errors:
         check(info <= 0, "linalg.lu_factor_ex: pivot {} is zero", value=info)
     return [factors, pivots, info]
@@ -120,25 +128,25 @@ def _unpack_lu(out: Sequence[Spec], factors: Tensor, pivots: Tensor, data: bool,
 
 @rule(aten.geqrf.default)
 def _householder(out: Sequence[Spec], a: Tensor) -> list[Tensor]:
-    return _mapped(algorithms.householder, a.shape[:-2], out, a)
+    return _routine("householder", algorithms.householder, out, a)
 
 
 @rule(aten.linalg_householder_product.default)
 def _householder_product(out: Spec, a: Tensor, taus: Tensor) -> Tensor:
-    return _mapped(algorithms.householder_product, a.shape[:-2], [out], a, taus)[0]
+    return _routine("householder_product", algorithms.householder_product, [out], a, taus)[0]
 
 
 @rule(aten._linalg_eigh.default)
 def _eigh(out: Sequence[Spec], a: Tensor, triangle: str, with_vectors: bool) -> list[Tensor]:
-    specs = [out[0], Spec(a.shape, a.dtype)]
-    values, vectors = _mapped(algorithms.eigh, a.shape[:-2], specs, _adjoint(a) if triangle.upper() == "U" else a)
-    return [values, vectors if with_vectors else spread(0, out[1])]
+    count, lower = 1 + with_vectors, _adjoint(a) if triangle.upper() == "U" else a
+    found = _routine("eigh", lambda x: algorithms.eigh(x)[:count], out[:count], lower, vectors=with_vectors)
+    return found if with_vectors else [*found, spread(0, out[1])]
 
 
 @rule(aten.linalg_eig.default)
 def _eig(out: Sequence[Spec], a: Tensor) -> list[Tensor]:
     _require_finite("linalg.eig", a)
-    *results, has_converged = _mapped(eigenvalues.eig, a.shape[:-2], [*out, Spec(a.shape[:-2], torch.bool)], a)
+    *results, has_converged = _routine("eig", eigenvalues.eig, [*out, Spec(a.shape[:-2], torch.bool)], a)
     if not is_empty(a):
         check(has_converged, "linalg.eig: the algorithm failed to converge")
     return results
@@ -148,11 +156,11 @@ def _eig(out: Sequence[Spec], a: Tensor) -> list[Tensor]:
 def _svd(out: Sequence[Spec], a: Tensor, full: bool, with_vectors: bool, **_: Any) -> list[Tensor]:
     _require_finite("linalg.svd", a)
     if not with_vectors:
-        (values,) = _mapped(lambda x: algorithms.svd(x, full=False)[1], a.shape[:-2], out[1:2], a)
+        (values,) = _routine("svd", lambda x: algorithms.svd(x, full=False)[1], out[1:2], a, full=False, vectors=False)
         return [spread(0, out[0]), values, spread(0, out[2])]
     if is_empty(a):
         return [_identity(out[0]), spread(0, out[1]), _identity(out[2])]
-    return _mapped(functools.partial(algorithms.svd, full=full), a.shape[:-2], out, a)
+    return _routine("svd", functools.partial(algorithms.svd, full=full), out, a, full=full, vectors=True)
 
 
 @rule(aten.linalg_matrix_exp.default)

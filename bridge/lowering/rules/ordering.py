@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
+from bridge.lowering.routines import routine
 from bridge.lowering.rules.common import at_least_1d, aten, axis, is_empty, is_nan, spread, wide
 from bridge.lowering.table import decomposition, rule
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+_MIN_SCANNED = 1 << 14
+"""From so many elements on, a scan is a routine."""
 
 
 def _is_less(a: Tensor, b: Tensor) -> Tensor:
@@ -26,7 +29,10 @@ def _sort(out: Sequence[Spec], x: Tensor, *, stable: bool | None, dim: int, desc
     if x.ndim == 0:
         return [x, spread(0, out[1])]
     dim = axis(dim, x.ndim)
-    return hlo.sort(x, [hlo.iota(x.shape, dim)], dim, (lambda a, b: _is_less(b, a)) if descending else _is_less)
+    before = (lambda a, b: _is_less(b, a)) if descending else _is_less
+    return routine(
+        "sort", lambda x: hlo.sort(x, [hlo.iota(x.shape, dim)], dim, before), x, dim=dim, descending=descending
+    )
 
 
 @decomposition(aten.sort.default)
@@ -82,9 +88,16 @@ def _mode(x: torch.Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     return _at_rank((values, indices), (places - run_starts).argmax(dim, keepdim=True), dim, keepdim)
 
 
+def _scan(how: str, body: Callable[[Tensor], list[Tensor]], x: Tensor, dim: int) -> list[Tensor]:
+    is_large = x.type.has_static_shape and math.prod(x.type.shape) >= _MIN_SCANNED
+    return routine("scan", body, x, dim=dim, how=how) if is_large else body(x)
+
+
 def _running(name: str, out: Spec, x: Tensor, dim: int, **_: Any) -> Tensor:
     x = at_least_1d(hlo.convert(hlo.convert(x, out.dtype), wide(out.dtype)))
-    return hlo.reshape(hlo.convert(hlo.cumulative(name, x, axis(dim, x.ndim)), out.dtype), out.shape)
+    dim = axis(dim, x.ndim)
+    (totals,) = _scan(name, lambda x: [hlo.cumulative(name, x, dim)], x, dim)
+    return hlo.reshape(hlo.convert(totals, out.dtype), out.shape)
 
 
 rule(aten.cumsum.default)(functools.partial(_running, "add"))
@@ -98,7 +111,8 @@ def _running_extreme(direction: str, out: Sequence[Spec], x: Tensor, dim: int) -
 
     x = at_least_1d(x)
     dim = axis(dim, x.ndim)
-    return [hlo.reshape(part, out[0].shape) for part in hlo.scan([x, hlo.iota(x.shape, dim)], dim, merge)]
+    parts = _scan(direction, lambda x: hlo.scan([x, hlo.iota(x.shape, dim)], dim, merge), x, dim)
+    return [hlo.reshape(part, out[0].shape) for part in parts]
 
 
 rule(aten.cummax.default)(functools.partial(_running_extreme, "GE"))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from bridge.lowering.rules.common import aten, is_nan, per_dimension, spread, st
 from bridge.lowering.table import decomposition, rule
 
 Ints = Sequence[int]
+_MAX_UNROLLED = 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,12 @@ class _Windows:
         geometry: dict[str, Any] = {"window": self.size, "strides": self.stride, "dilation": self.dilation}
         return hlo.reduce_window(xs, initial, self.result, body, low=self.padding, high=high, **geometry)
 
+    def members(self, x: Tensor, fill: Number) -> Iterator[Tensor]:
+        """For each place in a window, the elements at that place."""
+        x = hlo.pad(x, fill, self.padding, [max(self._overhang(dim), 0) for dim in range(x.ndim)])  # type: ignore[type-var]
+        for place in itertools.product(*map(range, self.size)):
+            yield hlo.slice(x, list(map(operator.mul, place, self.dilation)), self.result, self.stride)
+
     def distribute(self, shares: Tensor) -> Tensor:
         """For each input element, the sum of the shares of the windows that hold it."""
         dims = range(len(self.size))
@@ -82,16 +91,24 @@ def _max_pool(
 ) -> list[Tensor]:
     windows = _Windows.of(rank, x.shape, out[0].shape, size, stride, padding, dilation)
     lowest, plane = hlo.extreme(x.dtype, largest=False), x.shape[-rank:]
-    positions = hlo.broadcast_to(hlo.reshape(hlo.iota([hlo.numel(plane)]), plane), x.shape)
+    is_small = hlo.is_static(x.shape) and math.prod(windows.size) <= _MAX_UNROLLED and 0 < hlo.numel(x.shape) < 2**31
+    kind = torch.int32 if is_small else torch.int64
+    positions = hlo.broadcast_to(hlo.reshape(hlo.iota([hlo.numel(plane)], 0, kind), plane), x.shape)
 
     def better(a: Tensor, i: Tensor, b: Tensor, j: Tensor) -> list[Tensor]:
         """As in PyTorch, the first of equals wins, but the last of NaNs."""
         first = (a > b) | (hlo.compare("EQ", a, b) & (i < j)) | (is_nan(a) & (~is_nan(b) | (i > j)))
         return [hlo.select(first, a, b), hlo.select(first, i, j)]
 
+    nowhere = hlo.extreme(kind, largest=True)
+    if is_small:  # XLA fuses these, and is slow at a window over two tensors.
+        members = map(list, zip(windows.members(x, lowest), windows.members(positions, nowhere), strict=True))
+        indices = functools.reduce(lambda best, other: better(*best, *other), members)[1]
+    else:
+        indices = windows.reduce([x, positions], [lowest, nowhere], better)[1]
     # The values have a reduction of their own, so that unused indices cost nothing.
     (values,) = windows.reduce([x], [lowest], lambda a, b: [hlo.combine("maximum", a, b)])
-    return [values, windows.reduce([x, positions], [lowest, hlo.extreme(torch.int64, largest=True)], better)[1]]
+    return [values, hlo.convert(indices, torch.int64)]
 
 
 def _average_pool(
@@ -114,6 +131,15 @@ def _max_pool_backward(rank: int, grad: torch.Tensor, x: torch.Tensor, *rest: An
     """Every kind of max pooling gives the indices as its last argument."""
     planes = grad.new_zeros((*x.shape[:-rank], math.prod(x.shape[-rank:])))
     return planes.scatter_add(-1, rest[-1].flatten(-rank), grad.flatten(-rank)).reshape(x.shape)
+
+
+@rule(aten.max_pool2d_with_indices_backward.default)
+def _unchecked_max_pool_backward(out: Spec, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    """The indices are the pooling's own, so they need none of the checks of `scatter_add`."""
+    planes, area, count = hlo.numel(x.shape[:-2]), hlo.numel(x.shape[-2:]), hlo.numel(grad.shape[-2:])
+    places = hlo.reshape(rest[-1], (planes, count)) + hlo.iota((planes, count)) * area
+    zeros = hlo.full([hlo.numel(x.shape)], 0, out.dtype)
+    return hlo.reshape(hlo.scatter(zeros, [places], hlo.reshape(grad, (planes, count)), operator.add), out.shape)
 
 
 for _rank in (2, 3):
