@@ -106,7 +106,7 @@ interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
 	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py tests/dialects/quantum/test_fusion.py
 
-.PHONY: ir-size
+.PHONY: classical op-speed ir-size
 classical: .venv/installed
 	$(BIN)/python -m scripts.classical
 

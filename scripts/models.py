@@ -24,9 +24,16 @@ MODELS = {
     "resnet-50": ("microsoft/resnet-50", "ResNetForImageClassification"),
     "vit-base-patch16-224": ("google/vit-base-patch16-224", "ViTForImageClassification"),
     "gpt-j": (None, "GPTJForCausalLM"),
+    "smollm2-135m": ("HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM"),
+    "llama": (None, "LlamaForCausalLM"),
+    "qwen2": (None, "Qwen2ForCausalLM"),
+    "qwen3": (None, "Qwen3ForCausalLM"),
+    "mixtral": (None, "MixtralForCausalLM"),
+    "convnext": (None, "ConvNextForImageClassification"),
 }
 _LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 _DECODER = {"n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": 99, "bos_token_id": 0, "eos_token_id": 0}
+_GROUPED = {**_LAYERS, "num_key_value_heads": 1, "vocab_size": 99}
 SMALL_CONFIGS: dict[str, dict[str, Any]] = {
     "distilgpt2": _DECODER,
     "bert-base-uncased": {**_LAYERS, "vocab_size": 99},
@@ -34,6 +41,18 @@ SMALL_CONFIGS: dict[str, dict[str, Any]] = {
     "resnet-50": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
     "vit-base-patch16-224": {**_LAYERS, "image_size": 32},
     "gpt-j": {**_DECODER, "rotary_dim": 4},
+    "smollm2-135m": {**_GROUPED, "num_hidden_layers": 1, "tie_word_embeddings": True},
+    "llama": _GROUPED,
+    "qwen2": _GROUPED,
+    "qwen3": {**_GROUPED, "head_dim": 8},
+    "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "convnext": {
+        "hidden_sizes": [8, 16],
+        "depths": [1, 2],
+        "num_stages": 2,
+        "image_size": 32,
+        "layer_scale_init_value": 1.0,
+    },
 }
 TOLERANCE = 1e-4
 """Of a result's largest magnitude. XLA and PyTorch add float32 numbers in different orders, layer after layer."""
@@ -46,7 +65,7 @@ def build(name: str, *, small: bool) -> torch.nn.Module:
     kind = getattr(transformers, class_name)
     if small or repository is None:
         return kind(kind.config_class(**SMALL_CONFIGS[name])).eval()
-    return kind.from_pretrained(repository).eval()
+    return kind.from_pretrained(repository, dtype=torch.float32).eval()
 
 
 def inputs_for(model: Any, batch: int = 2, length: int = 16) -> dict[str, torch.Tensor]:

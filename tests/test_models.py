@@ -12,7 +12,7 @@ TOLERANCE = 1e-5  # Of a result's largest magnitude, in float32.
 def test_small_configs_match_eager(name):
     model = build(name, small=True)
     inputs, compiled = inputs_for(model), bridge.compile(model)
-    assert largest_error(compiled(**inputs), model(**inputs)) < TOLERANCE
+    assert largest_error(compiled(**inputs), model(**inputs)) < TOLERANCE and not compiled.callbacks
 
 
 @torch.no_grad()

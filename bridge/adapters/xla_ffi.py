@@ -26,6 +26,10 @@ DTYPES = {
     15: torch.complex64,
     16: torch.bfloat16,
     18: torch.complex128,
+    19: torch.float8_e5m2,
+    20: torch.float8_e4m3fn,
+    24: torch.float8_e5m2fnuz,
+    25: torch.float8_e4m3fnuz,
 }
 _HEAD: list[Any] = [("struct_size", c_size_t), ("extension_start", c_void_p)]
 

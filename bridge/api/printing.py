@@ -13,6 +13,7 @@ from bridge.errors import BridgeError
 from bridge.ir.text import print_module
 from bridge.lowering.linalg import to_linalg
 from bridge.lowering.pipeline import DEFAULT_FORM, Form, kept_dialects
+from bridge.lowering.quantized_types import with_quantized_types
 from bridge.lowering.routes import stage_text
 from bridge.lowering.stages import Stages
 from bridge.lowering.torch_dialect import to_torch_dialect
@@ -65,14 +66,13 @@ class Printer:
 
     def module(self, stage: str) -> ir.Operation:
         """The module of a stage that `has_main`."""
-        if self.inlined is None:
-            return self.program.module(stage, self.form)
-        if stage == "linalg":  # The constants are StableHLO's.
+        if stage == "linalg" and self.inlined is not None:  # The constants are StableHLO's.
             plain = dataclasses.replace(self, form=Form(self.form.keeps, False))
             return to_linalg(plain.module("stablehlo"), self.form.keeps)
-        module = self.program.module(stage, self.form).clone(ip=False).operation
-        weight_files.inline_weights(module, self.inlined)
-        return module
+        module = self.program.module(stage, self.form)
+        if self.inlined is not None:
+            weight_files.inline_weights(module := module.clone(ip=False).operation, self.inlined)
+        return with_quantized_types(module) if stage == "hybrid" else module
 
     def print(self, module: ir.Operation) -> str:
         """The text of a module."""

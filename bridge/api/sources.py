@@ -25,6 +25,7 @@ from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.context import mlir_context
 from bridge.ir.passes import Pass
 from bridge.lowering import signature
+from bridge.lowering.quantized_types import expand_quantized_types
 from bridge.ops.dialects import DEFAULT_GRADIENT
 from bridge.ops.parsing import parse_module
 from bridge.padding.graphs import with_fixed_sizes
@@ -107,6 +108,7 @@ def parse(text: str, *, file: str = "<text>", **options: Any) -> Exported:
     """
     with mlir_context():
         module = parse_module(text, file)
+        expand_quantized_types(module)
         verify_program(module)
         count = signature.count_returned(module)
         hole = torch.empty(0)

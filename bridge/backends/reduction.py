@@ -275,7 +275,7 @@ def _is_ours(op: Any) -> bool:
 def primitive_set() -> list[OpOverload]:
     """List every op that a backend's table can be asked for, custom ops apart. One model needs few of them."""
     ops, others = filter(is_primitive, rules), {*_equivalents, *DRAWS, *ON_HOST}
-    return sorted((op for op in ops if isinstance(op, OpOverload) and op not in others and not _is_ours(op)), key=str)
+    return sorted((op for op in ops if isinstance(op, OpOverload) and op not in others and not is_custom(op)), key=str)
 
 
 def reduce_for_table(

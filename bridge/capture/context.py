@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,13 @@ class Interrupt(BaseException):
 
 class MarksNeeded(BaseException):
     """The program uses a transform or a hook that PyTorch cannot trace. Another capture must record it as marks."""
+
+
+class Prepare(BaseException):
+    """The program's first call would set up some state. `action` does so outside the capture, which starts again."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +18,9 @@ from bridge.adapters.torch_state import global_hooks_as
 from bridge.capture.adopt import adopt_deferred
 from bridge.capture.autograd.hooks import verify_hooks
 from bridge.capture.autograd.patches import recording_autograd
-from bridge.capture.autograd.training import OptimizerFound, counting_in_double, refuse_scheduler, warn_of_branches
+from bridge.capture.autograd.training import counting_in_double, refuse_scheduler, warn_of_branches
 from bridge.capture.captured import Captured
-from bridge.capture.context import Asks, MarksNeeded, Notes, context
+from bridge.capture.context import Asks, MarksNeeded, Notes, Prepare, context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
@@ -35,6 +36,7 @@ from bridge.capture.guards.writes import Write, find_writes, undo
 from bridge.capture.modes.numbers import Number, ValueNeededError
 from bridge.capture.modes.recording import recording, stand_in
 from bridge.capture.objects import opening_arguments, opening_results
+from bridge.capture.observers import observing_in_tensors
 from bridge.capture.python.aliases import refuse_shared_changes
 from bridge.capture.python.forms import refuse_changed_copies
 from bridge.capture.python.functions import Definition, Rewriting, innermost_function
@@ -108,9 +110,10 @@ class _Capture:
                 except AutogradQuestion as question:
                     asks_autograd = question.asks
                     self._start.marks_transforms |= question.needs_marks
-                except OptimizerFound as found:
-                    asks_autograd, self._start.marks_transforms = Asks.HISTORY, True
-                    self._prepare(found.optimizer)
+                except Prepare as preparation:
+                    preparation.action()
+                    if self._optimizers:
+                        asks_autograd, self._start.marks_transforms = Asks.HISTORY, True
                 except MarksNeeded:
                     self._start.marks_transforms = True
                 except InferenceOnlyError:
@@ -207,9 +210,10 @@ class _Capture:
                 unseen.note(value)
                 if issubclass(type(value), torch.nn.Module):
                     overrides.enter_context(cumulative_averages([value]))
+                    overrides.enter_context(observing_in_tensors(value))
                 is_optimizer = issubclass(type(value), torch.optim.Optimizer)
                 if is_optimizer and "step" in reads.attributes and value not in self._optimizers:
-                    raise OptimizerFound(value)
+                    raise Prepare(functools.partial(self._prepare, value))
 
             overrides.enter_context(context.using(notes=self._notes))
             overrides.enter_context(explaining_failures()) if self.floats else None

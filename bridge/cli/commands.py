@@ -26,7 +26,7 @@ from bridge.cli.ops import describe_op, primitive_set
 from bridge.cli.programs import find_program, import_code, read_archive, read_text
 from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
-from bridge.ir.dtypes import describe, to_numpy
+from bridge.ir.dtypes import NOT_IN_NUMPY, describe, to_numpy
 from bridge.ir.passes import Pass, run_passes
 from bridge.ops.dialects import import_installed
 from bridge.ops.drawings import drawers
@@ -186,7 +186,7 @@ def draw(arguments: argparse.Namespace) -> None:
 def _formatted(result: Any) -> str:
     if not isinstance(result, torch.Tensor):
         return repr(result)
-    array = to_numpy(result.float() if result.dtype is torch.bfloat16 else result)
+    array = to_numpy(result.float() if result.dtype in NOT_IN_NUMPY else result)
     values = np.array2string(array, separator=", ", precision=17)
     return describe(result.shape, result.dtype) + ("\n" if "\n" in values else " ") + values
 

@@ -12,7 +12,7 @@ import torch
 from torch_mlir import ir
 
 from bridge.adapters.mlir import stablehlo
-from bridge.ir.dtypes import describe, element_type, to_numpy, torch_dtype
+from bridge.ir.dtypes import FLOAT8, NOT_IN_NUMPY, describe, element_type, to_numpy, torch_dtype
 from bridge.ir.walk import producer
 
 Number: TypeAlias = bool | int | float | complex
@@ -192,12 +192,12 @@ def constant(value: Number | Sequence[Any] | np.ndarray | torch.Tensor, dtype: t
 
 
 def constant_value(x: Tensor) -> np.ndarray | None:
-    """The values of a constant; None for anything else, and for bfloat16."""
+    """The values of a constant; None for anything else, and for bfloat16 and float8."""
     op = producer(x.value)
     if op is not None and op.name == "stablehlo.complex":
         real, imag = (constant_value(Tensor(part)) for part in op.operands)
         return None if real is None or imag is None else torch.complex(torch.tensor(real), torch.tensor(imag)).numpy()
-    if op is None or op.name != "stablehlo.constant" or x.dtype.is_complex or x.dtype is torch.bfloat16:
+    if op is None or op.name != "stablehlo.constant" or x.dtype.is_complex or x.dtype in NOT_IN_NUMPY:
         return None
     elements = op.attributes["value"]
     return np.array(elements) if isinstance(elements, ir.DenseElementsAttr) else None
@@ -232,6 +232,10 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
         return make_complex(convert(x, dtype.to_real()), 0)
     if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.uint32):
         x = convert(x, torch.int64)  # PyTorch wraps around here, where XLA would saturate.
+    if dtype in FLOAT8 and x.dtype is not torch.float32:
+        return convert(convert(x, torch.float32), dtype)  # PyTorch rounds twice.
+    if dtype is torch.float8_e4m3fn:  # PyTorch saturates this one, where XLA would give NaN.
+        x = binary("minimum", binary("maximum", x, torch.finfo(dtype).min), torch.finfo(dtype).max)
     return create("convert", _like(x, dtype), [x])
 
 

@@ -23,6 +23,10 @@ _NAMES: dict[torch.dtype, tuple[str, Any]] = {
     torch.uint16: ("ui16", np.uint16),
     torch.uint32: ("ui32", np.uint32),
     torch.uint64: ("ui64", np.uint64),
+    torch.float8_e4m3fn: ("f8E4M3FN", ml_dtypes.float8_e4m3fn),
+    torch.float8_e4m3fnuz: ("f8E4M3FNUZ", ml_dtypes.float8_e4m3fnuz),
+    torch.float8_e5m2: ("f8E5M2", ml_dtypes.float8_e5m2),
+    torch.float8_e5m2fnuz: ("f8E5M2FNUZ", ml_dtypes.float8_e5m2fnuz),
     torch.float16: ("f16", np.float16),
     torch.bfloat16: ("bf16", ml_dtypes.bfloat16),
     torch.float32: ("f32", np.float32),
@@ -31,6 +35,9 @@ _NAMES: dict[torch.dtype, tuple[str, Any]] = {
     torch.complex128: ("complex<f64>", np.complex128),
 }
 DTYPES = tuple(_NAMES)
+FLOAT8 = tuple(dtype for dtype in DTYPES if dtype.is_floating_point and dtype.itemsize == 1)
+NOT_IN_NUMPY = {torch.bfloat16: torch.int16, **dict.fromkeys(FLOAT8, torch.int8)}
+"""The dtypes that PyTorch cannot hand to NumPy or take from it, and an integer of the same width for each."""
 _BY_MLIR_NAME = {name: dtype for dtype, (name, _) in _NAMES.items()}
 
 
@@ -57,8 +64,8 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A row-major array of the tensor's values, sharing its memory where that is possible."""
     tensor = tensor.contiguous()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    if bits := NOT_IN_NUMPY.get(tensor.dtype):
+        return tensor.detach().resolve_neg().view(bits).numpy(force=True).view(numpy_dtype(tensor.dtype))
     return tensor.numpy(force=True)
 
 

@@ -154,7 +154,13 @@ def _expand(op: ir.Operation, definition: OpDefinition, implementation: Implemen
     replace_results(op, [result for result in pytree.tree_leaves(results) if result is not None])
 
 
-def expand_custom_ops(module: ir.Operation, *, native: bool, keeps: Collection[str] = ()) -> None:
+def expand_custom_ops(
+    module: ir.Operation,
+    *,
+    native: bool,
+    keeps: Collection[str] = (),
+    only: Callable[[ir.Operation], bool] | None = None,
+) -> None:
     """Apply the rules, but to the dialects that it `keeps`. One may use other custom ops, so this goes on."""
     for _ in range(_MAX_DEPTH):
         pending = [
@@ -162,6 +168,7 @@ def expand_custom_ops(module: ir.Operation, *, native: bool, keeps: Collection[s
             for op in walk(module)
             if (definition := definition_for(op))
             and dialect_of(op) not in keeps
+            and (only is None or only(op))
             and (implementation := implementation_of(definition.op, native=native))
         ]
         if not pending:

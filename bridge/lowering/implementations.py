@@ -31,10 +31,12 @@ class Implementation:
 # An op may have one of each: a kernel for the `cpu` target, and a portable rule for the others.
 _kernels: dict[OpOverload, Implementation] = {}
 _portable: dict[OpOverload, Implementation] = {}
+defaults: dict[str, Implementation] = {}
+"""Our rules for ops of PyTorch's other libraries, by name, since those may not be loaded. A user's rule wins."""
 
 
 def implementation_of(op: OpOverload, *, native: bool) -> Implementation | None:
-    return (_kernels.get(op) if native else None) or _portable.get(op)
+    return (_kernels.get(op) if native else None) or _portable.get(op) or defaults.get(str(op))
 
 
 def _registering(route: Route, op: object, replace: bool) -> Callable[[Function], Function]:

@@ -16,7 +16,7 @@ from bridge.errors import BridgeError, GradientWarning, warn
 from bridge.ir.context import diagnostic_error, source_line
 from bridge.ir.passes import Observer, Pass, may_change_values, run_passes
 from bridge.ir.walk import walk
-from bridge.lowering import composites, rules  # noqa: F401  Importing them fills the table.
+from bridge.lowering import composites, quantization, rules  # noqa: F401  Importing them fills the table.
 from bridge.lowering.callbacks import call_back, call_back_rest, callback_sites
 from bridge.lowering.custom_ops import expand_custom_ops, lower_custom_ops, lower_custom_ops_native
 from bridge.lowering.effects import thread_effects
@@ -113,7 +113,7 @@ class Pipeline:
         whole = lower_custom_ops_native if native else lower_custom_ops
         expand = Pass(whole.name, functools.partial(expand_custom_ops, native=native, keeps=keeps))
         routines = [native_routines, inline_routines] if native and not offload else [inline_routines]
-        run_passes(module, [*([] if form.routines else routines), expand], self.observe)
+        run_passes(module, [expand, *([] if form.routines else routines)], self.observe)
         dialects = [dialect for dialect in dialects_of(module) if dialect.name not in keeps]
         own = [step for dialect in dialects for step in (dialect.lower_native if native else dialect.lower)]
         run_passes(module, [*own, Pass(call_back.name, functools.partial(call_back_rest, keeps=keeps))], self.observe)

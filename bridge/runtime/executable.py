@@ -10,7 +10,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch_mlir import ir
 
@@ -23,7 +22,7 @@ from bridge.capture.convention import ir_name
 from bridge.errors import BridgeError, SourceLine
 from bridge.graph.aliasing import SharedMemoryError, overlapping
 from bridge.graph.nodes import example, placeholders
-from bridge.ir.dtypes import describe, to_numpy
+from bridge.ir.dtypes import NOT_IN_NUMPY, describe, numpy_dtype, to_numpy
 from bridge.ir.walk import main_function
 from bridge.lowering import signature
 from bridge.lowering.sizes import known_number
@@ -234,9 +233,5 @@ def write_back(targets: Sequence[torch.Tensor], results: list[torch.Tensor], pat
 
 def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, contiguous and with no lazy flags. NumPy refuses a tensor that has no memory of its own."""
-    array = to_numpy(tensor)
-    return (
-        torch.from_numpy(array.view(np.int16)).view(tensor.dtype)
-        if tensor.dtype is torch.bfloat16
-        else torch.from_numpy(array)
-    )
+    array, bits = to_numpy(tensor), NOT_IN_NUMPY.get(tensor.dtype)
+    return torch.from_numpy(array.view(numpy_dtype(bits))).view(tensor.dtype) if bits else torch.from_numpy(array)

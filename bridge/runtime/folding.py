@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch_mlir import ir
 
-from bridge.ir.dtypes import to_numpy, torch_dtype
+from bridge.ir.dtypes import NOT_IN_NUMPY, to_numpy, torch_dtype
 from bridge.ir.walk import walk
 from bridge.runtime.mailbox import CpuExecutable
 
@@ -39,7 +39,7 @@ def _outlined(op: ir.Operation, inputs: Sequence[ir.Value]) -> ir.Module:
 
 
 def _tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-    if array.dtype == object or dtype is torch.bfloat16:  # PyTorch takes neither from NumPy.
+    if array.dtype == object or dtype in NOT_IN_NUMPY:  # PyTorch takes neither from NumPy.
         return torch.tensor(array.tolist(), dtype=dtype).reshape(array.shape)
     return torch.from_numpy(np.array(array, order="C")).to(dtype)
 

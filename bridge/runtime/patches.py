@@ -18,6 +18,7 @@ from torch_mlir import ir
 from bridge import hlo
 from bridge.adapters.mlir import stablehlo
 from bridge.ir.context import before
+from bridge.ir.dtypes import FLOAT8
 from bridge.ir.passes import run_passes
 from bridge.ir.walk import main_function, operations, producer, replace, set_operands, terminator
 from bridge.lowering import signature
@@ -25,7 +26,7 @@ from bridge.lowering import signature
 _MIN_BYTES = 64 << 10
 _MAX_SHARE = 1 / 8
 _MAX_PATCHES = 64
-_NO_PUT = (torch.uint16, torch.uint32, torch.uint64)
+_NO_PUT = (torch.uint16, torch.uint32, torch.uint64, *FLOAT8)
 
 Term = tuple[ir.Value, int, int]
 """A start that is known at run time, the largest that it is clamped to, and the stride that it counts in."""

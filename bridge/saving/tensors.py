@@ -40,7 +40,7 @@ def serialize(
     for name, span in zip(names, offsets, strict=True):
         shape, dtype = weights[name].shape, weights[name].dtype
         sizes, dtype = ([*shape, 2], dtype.to_real()) if dtype is torch.complex128 else ([*shape], dtype)
-        header[name] = {"dtype": short_name(dtype).upper(), "shape": sizes, "data_offsets": span}
+        header[name] = {"dtype": short_name(dtype).upper().removesuffix("FN"), "shape": sizes, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text

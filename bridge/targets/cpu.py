@@ -8,6 +8,7 @@ from bridge.ir.passes import Pass, run_passes
 from bridge.ir.walk import walk
 from bridge.lowering import routes
 from bridge.lowering.custom_ops import lower_custom_ops_native
+from bridge.lowering.rules.collectives import refuse_replicas
 from bridge.lowering.stages import Stages
 from bridge.ops.dialects import dialects_of
 from bridge.runtime.executable import Executable
@@ -17,7 +18,8 @@ from bridge.targets.protocol import Shapes, Target, named_targets, resolve_targe
 
 
 def require_runnable(optimized: ir.Operation) -> None:
-    """Raise `BridgeError` if one of a module's dialects finds that this machine cannot run it."""
+    """Raise `BridgeError` if a module needs replicas, or one of its dialects finds that this machine cannot run it."""
+    refuse_replicas(optimized)
     for dialect in dialects_of(optimized):
         if dialect.check_runnable:
             dialect.check_runnable(optimized)
@@ -33,6 +35,7 @@ class XlaTarget(Target):
         return CpuExecutable(program.module(self.lowered))
 
     def compile_for(self, program: Stages, shapes: Shapes) -> Executable:
+        refuse_replicas(program.module("optimized"))
         return CpuExecutable(refined(program.module("stablehlo"), shapes))  # Kernels are built for fixed sizes.
 
 
@@ -56,7 +59,7 @@ class DialectTarget(Target):
         return str(self._lowering)
 
     def compile(self, program: Stages) -> Executable:
-        optimized = program.module("optimized")
+        refuse_replicas(optimized := program.module("optimized"))
         module, own = optimized.clone(ip=False).operation, Pass(type(self._lowering).__name__, self._lowering.lower)
         run_passes(module, [lower_custom_ops_native, own], program.pipeline.observe)  # Rules may use the dialect's ops.
         executable = CpuExecutable(program.pipeline.lowered(module, native=True))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch_mlir import ir
 
 from bridge.errors import BridgeError
+from bridge.lowering.rules.collectives import refuse_replicas
 from bridge.lowering.stages import Stages
 from bridge.runtime.executable import Executable
 from bridge.runtime.mesh import Mesh
@@ -30,6 +31,7 @@ class MeshTarget(Target):
         self._mesh = mesh
 
     def _lowered(self, program: Stages) -> ir.Operation:
+        refuse_replicas(program.module("optimized"))
         if self._mesh.splits_state:
             return program.pipeline.lowered(self._mesh.announced_in(program.module("optimized")), native=False)
         return program.module("stablehlo")

@@ -10,7 +10,7 @@ from dialects import quantum as qu
 
 OPTIMIZERS = {
     "sgd": lambda p: optim.SGD(p, lr=0.05),
-    "momentum": lambda p: optim.SGD(p, lr=0.05, momentum=0.9, weight_decay=0.01, nesterov=True),
+    "momentum": lambda p: optim.SGD(p, lr=0.05, momentum=0.9, weight_decay=0.01, nesterov=True, foreach=True),
     "dampened": lambda p: optim.SGD(p, lr=0.05, momentum=0.9, dampening=0.3),
     "adamw": lambda p: optim.AdamW(p, lr=0.01),
     "foreach": lambda p: optim.Adam(p, lr=0.01, amsgrad=True, foreach=True),

@@ -15,7 +15,6 @@ from bridge.adapters.torch_optim import COUNT_READER, STACKER, optimizer_modules
 from bridge.capture.context import Asks, context, is_capturing
 from bridge.capture.guards.monitor import AutogradQuestion, Monitor
 from bridge.capture.modes.derivatives import autograd_grad
-from bridge.capture.modes.number_arguments import call_with_numbers
 from bridge.capture.modes.numbers import Number
 from bridge.errors import BridgeError, GradientWarning, warn
 from bridge.graph.nodes import placeholders
@@ -24,13 +23,6 @@ from bridge.graph.transforms import VJP
 from bridge.support.patching import replacing_attribute
 
 _ELSEWHERE = "use torch.autograd.grad or torch.func.grad, or call backward() on the program's result"
-
-
-class OptimizerFound(BaseException):
-    """The program steps an optimizer. Another capture must start with its state made, and its rates varying."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
 
 
 def _leaves_of(results: Sequence[Tensor]) -> list[Tensor]:
@@ -80,32 +72,6 @@ def backward(
 def tensor_backward(tensor: Tensor, gradient: Any = None, **options: Any) -> None:
     """`Tensor.backward`."""
     backward(tensor, gradient, **options)
-
-
-def _for_each(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-    results, name = [], function.__name__
-    for k in range(len(next(x for x in args if isinstance(x, tuple | list)))):
-        given = [x[k] if isinstance(x, tuple | list) else x for x in args]
-        scale = {"value": given.pop()} if name.startswith("addc") and len(given) == 4 else {}
-        results.append(call_with_numbers(function, given, kwargs | scale))
-    return None if name.endswith("_") else tuple(results)
-
-
-_FOR_ONE: dict[str, Any] = {
-    "maximum": Tensor.clamp_min,
-    "maximum_": Tensor.clamp_min_,
-    "minimum": Tensor.clamp_max,
-    "minimum_": Tensor.clamp_max_,
-    "norm": torch.linalg.vector_norm,
-    "pow": torch.pow,
-}
-FOR_EACH: dict[Any, Callable[..., Any]] = {
-    getattr(torch, name): functools.partial(_for_each, function)
-    for name in dir(torch)
-    if (plain := name.removeprefix("_foreach_")) != name
-    and (function := _FOR_ONE.get(plain, getattr(Tensor, plain, 0)))
-}
-"""The functions on lists of tensors that optimizers and clipping call, each as a loop."""
 
 
 def refuse_scheduler(scheduler: torch.optim.lr_scheduler.LRScheduler, monitor: Monitor) -> None:

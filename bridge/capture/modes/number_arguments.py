@@ -21,6 +21,7 @@ _PROMOTING = re.compile(
 )
 """The functions that take a 0-d tensor wherever they take a number."""
 _FILLING = ("fill", "masked_fill", "setitem")
+_FOR_EACH = ("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp")
 _FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128, torch.int64, torch.bool)
 """A kernel takes a number in these dtypes as it is. For narrower ones it keeps more bits."""
 
@@ -87,11 +88,23 @@ def _index(item: Any) -> Any:
     return item.exact() if isinstance(item, Number) else item
 
 
+def _for_each(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """One of the functions on lists of tensors that optimizers call, as a loop."""
+    results = []
+    for k in range(len(args[0])):
+        given = [x[k] if isinstance(x, tuple | list) else x for x in args]
+        scale = {"value": given.pop()} if name.startswith("addc") and len(given) == 4 else {}
+        results.append(call_with_numbers(getattr(Tensor, name), given, {**kwargs, **scale}))
+    return None if name.endswith("_") else tuple(results)
+
+
 def call_with_numbers(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call a torch function whose arguments may hold `Number`s."""
     if not _numbers_in((args, tuple(kwargs.values()))):
         return func(*args, **kwargs)
     name = getattr(func, "__name__", "").strip("_")
+    if name.removeprefix("foreach_") in _FOR_EACH and name not in _FOR_EACH and isinstance(args[0], tuple | list):
+        return _for_each(func.__name__.removeprefix("_foreach_"), args, kwargs)
     if (made := _created(name, args, dict(kwargs))) is not None:
         return made
     if isinstance(kwargs.get("alpha"), Number) and name in ("add", "sub") and len(args) == 2:

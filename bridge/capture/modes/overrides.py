@@ -22,6 +22,7 @@ from bridge.capture.autograd import training
 from bridge.capture.context import MarksNeeded, context
 from bridge.capture.modes.derivatives import autograd_grad
 from bridge.capture.modes.grad_mode import GradModeTracker
+from bridge.capture.observers import fused_observer
 from bridge.errors import BridgeError
 from bridge.ops.effects import require
 from bridge.ops.registry import declaration_of
@@ -148,13 +149,13 @@ _OVERRIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): override for name, override in _FUNCTIONS.items() for owner in (torch, Tensor)},
     torch.autograd.backward: training.backward,
     Tensor.backward: training.tensor_backward,
-    **training.FOR_EACH,
     **dict.fromkeys((*DIFFERENTIATING_MARKS, Tensor.register_hook), need_marks),
     torch.autograd.grad: _autograd_grad,
     **{f: functools.partial(_dropout, f) for f in (torch.nn.functional.dropout, *_spellings("dropout"))},
     **{f: functools.partial(_on_a_copy, f) for f in (*_spellings("native_dropout"), *_spellings("channel_shuffle"))},
     python_assert: _assert,
     all_true: _all_true,
+    **dict.fromkeys(_spellings("fused_moving_avg_obs_fake_quant"), fused_observer),
     torch.combinations: _combinations,
     Tensor.data.__get__: _get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]

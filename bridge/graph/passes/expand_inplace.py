@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from bridge.adapters.torch import OpOverload, schema
+from bridge.adapters.torch import OpOverload, pytree, schema
 from bridge.graph.nodes import example
 from bridge.graph.passes.manager import PatternRewriter
+from bridge.graph.quantization import observe_and_fake_quantize
 from bridge.graph.tracing import call_traced
 from bridge.ops.definition import bind
 
@@ -33,7 +34,11 @@ _IN_PLACE: dict[Any, Callable[..., Tensor]] = {
     aten.fill_diagonal_.default: _fill_diagonal,
     aten.polygamma_.default: lambda x, order: x.copy_(x.polygamma(order)),
 }
-_OVERRIDES: dict[Any, Callable[..., Any]] = {aten._batch_norm_with_update.default: _batch_norm, **_IN_PLACE}
+_OVERRIDES: dict[Any, Callable[..., Any]] = {
+    aten._batch_norm_with_update.default: _batch_norm,
+    aten.fused_moving_avg_obs_fake_quant.default: observe_and_fake_quantize,
+    **_IN_PLACE,
+}
 _FOR_ONE_TENSOR: dict[str, Callable[..., Tensor]] = {
     "add": lambda a, b, alpha=1: torch.add(a, b, alpha=alpha),
     "sub": lambda a, b, alpha=1: torch.sub(a, b, alpha=alpha),
@@ -89,6 +94,10 @@ class ExpandInplace(PatternRewriter):
         if op in _IN_PLACE:
             return args[0]
         # Later views are known by the memory that they share with the captured results.
-        for result, fake in zip(results or (), example(node) or (), strict=True):
+        for result, fake in zip(
+            pytree.tree_leaves(results or ()),
+            pytree.tree_leaves([] if example(node) is None else example(node)),
+            strict=True,
+        ):
             result.meta["val"] = fake
         return results

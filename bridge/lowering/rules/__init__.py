@@ -6,6 +6,7 @@ from bridge.lowering.rules import (
     attention,
     bessel,
     byte_images,
+    collectives,
     contractions,
     convolution,
     creation,

@@ -16,8 +16,8 @@ prims = torch.ops.prims
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    """PyTorch computes 16-bit floats in 32 bits, and rounds once."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    """PyTorch computes narrow floats in 32 bits, and rounds once."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 def is_integral(dtype: torch.dtype) -> bool:

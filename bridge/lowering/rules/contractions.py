@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch_mlir import ir
 
@@ -9,7 +11,7 @@ from bridge import hlo
 from bridge.hlo import Spec, Tensor
 from bridge.ir.walk import producer
 from bridge.lowering.rules.common import aten, spread, wide
-from bridge.lowering.table import rule
+from bridge.lowering.table import decomposition, rule
 
 _REARRANGING = ("stablehlo.transpose", "stablehlo.reshape", "stablehlo.broadcast_in_dim")
 
@@ -49,3 +51,20 @@ def _batched_product(out: Spec, a: Tensor, b: Tensor) -> Tensor:
 def _linear(out: Spec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = hlo.dot(*narrowest(x, weight), ([x.ndim - 1], [weight.ndim - 1]), dtype=wide(out.dtype))
     return hlo.convert(product if bias is None else product + spread(bias, out, product.dtype), out.dtype)
+
+
+@decomposition(aten._scaled_mm.default)
+def _scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: Any,
+    scale_b: Any,
+    bias: Any = None,
+    scale: Any = None,
+    dtype: Any = None,
+    *_: Any,
+) -> torch.Tensor:
+    product = a.float() @ b.float() * (scale_a * scale_b)
+    product = product if bias is None else product + bias
+    dtype = dtype or a.dtype
+    return (product / scale if scale is not None and dtype.itemsize == 1 else product).to(dtype)
