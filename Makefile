@@ -63,7 +63,7 @@ conformance: .venv/installed
 .PHONY: generate compare-backends
 generate: .venv/installed
 	$(BIN)/python examples/torch_compile.py
-	$(BIN)/python examples/torch_compile.py --model distilbert/distilgpt2 --growing-tokens 4
+	$(BIN)/python examples/torch_compile.py --model distilbert/distilgpt2
 
 compare-backends: .venv/installed
 	$(BIN)/python examples/graph_dumps.py "$$(mktemp -d)"

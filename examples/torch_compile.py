@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--model", help="a name for transformers' from_pretrained")
     parser.add_argument("--layers", type=int, default=2, help="of the small GPT-J")
     parser.add_argument("--tokens", type=int, default=200, help="with a static cache")
-    parser.add_argument("--growing-tokens", type=int, default=5, help="with a cache that grows: each is one compile")
+    parser.add_argument("--growing-tokens", type=int, default=200, help="with a cache that grows")
     options = parser.parse_args()
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(options.model).eval() if options.model else small_gptj(options.layers)

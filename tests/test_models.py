@@ -23,3 +23,11 @@ def test_a_decoder_with_a_dynamic_batch_and_length():
     assert "tensor<?x?x99xf32>" in exported.mlir("stablehlo")
     inputs = inputs_for(model, 1, 5)
     assert largest_error(exported.compile()(**inputs), model(**inputs)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, TOLERANCE), (torch.bfloat16, 0.05)])  # 8 bits.
+def test_a_mixture_of_experts_trains(dtype, tolerance):
+    model = build("mixtral", small=True).to(dtype)
+    inputs, compiled, weights = inputs_for(model, 1, 4), bridge.compile(model), list(model.parameters())
+    ours, eager = (torch.autograd.grad(f(**inputs).logits.square().sum(), weights) for f in (compiled, model))
+    assert largest_error(ours, eager) < tolerance and not compiled.backward.callbacks

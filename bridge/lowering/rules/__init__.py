@@ -11,6 +11,7 @@ from bridge.lowering.rules import (
     convolution,
     creation,
     elementary,
+    experts,
     factorizations,
     fourier,
     indefinite,
