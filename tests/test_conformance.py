@@ -27,7 +27,7 @@ SLICE = {
     "uint8": "pow",
 }
 REFUSED = {
-    "nonzero": "depends on the data",
+    "bincount": "depends on the data",
     "as_strided.partial_views": "storage_offset",
 }
 
@@ -40,7 +40,7 @@ def test_an_entry_matches(dtype, name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_known_gap_is_refused_with_its_reason(name):
-    outcome = judge(name, "float32", 2)
+    outcome = judge(name, "int64", 2)
     assert outcome.verdict == "refused"
     assert REFUSED[name] in outcome.detail
 

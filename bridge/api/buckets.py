@@ -21,7 +21,7 @@ from bridge.ir.context import mlir_context
 from bridge.padding.graphs import padded
 
 EXACT_SIZES = 4
-"""So many sets of sizes get a program of their own, before any is padded."""
+"""So many sets of sizes get a program of their own, before any is padded. One that counts up is padded sooner."""
 _SMALLEST = 32
 
 
@@ -55,6 +55,7 @@ class Buckets:
         self._captured, self._rules, self._compile = captured, captured.sizes, compile
         self._seen: dict[str, set[int]] = {}
         self._count = 0
+        self._is_counting = False
         self._built: dict[Any, tuple[Bucket, Any]] = {}
         self.obstacle: str | None = None
         """Why the graph cannot be padded, once that has been tried."""
@@ -65,11 +66,13 @@ class Buckets:
         for name, size in sizes.items():
             if len(seen := self._seen.setdefault(name, set())) < 3:
                 seen.add(size)
+                self._is_counting |= seen == {size - 2, size - 1, size}
         # PyTorch captures for sizes from 2.
         varying = [name for name, size in sizes.items() if len(self._seen[name]) > 2 and size >= 2]
-        if self._count <= EXACT_SIZES or self.obstacle or not varying:
+        if (self._count <= EXACT_SIZES and not self._is_counting) or self.obstacle or not varying:
             return None
-        bounds = {name: max(1 << (sizes[name] - 1).bit_length(), _SMALLEST) for name in varying}
+        smallest = 2 * _SMALLEST if self._is_counting else _SMALLEST
+        bounds = {name: max(1 << (sizes[name] - 1).bit_length(), smallest) for name in varying}
         key = tuple(bounds.items()), tuple(size for name, size in sizes.items() if name not in bounds)
         try:
             if key not in self._built:

@@ -29,6 +29,13 @@ class Interrupt(BaseException):
         self.error = error
 
 
+class AutogradQuestion(BaseException):
+    """The program asks about autograd's state, which this capture does not reproduce. Another one must."""
+
+    def __init__(self, asks: Asks, *, needs_marks: bool = False) -> None:
+        self.asks, self.needs_marks = asks, needs_marks
+
+
 class MarksNeeded(BaseException):
     """The program uses a transform or a hook that PyTorch cannot trace. Another capture must record it as marks."""
 

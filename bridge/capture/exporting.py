@@ -20,7 +20,7 @@ from bridge.capture.autograd.hooks import verify_hooks
 from bridge.capture.autograd.patches import recording_autograd
 from bridge.capture.autograd.training import counting_in_double, refuse_scheduler, warn_of_branches
 from bridge.capture.captured import Captured
-from bridge.capture.context import Asks, MarksNeeded, Notes, Prepare, context
+from bridge.capture.context import Asks, AutogradQuestion, MarksNeeded, Notes, Prepare, context
 from bridge.capture.control_flow.associative import looping_tree_scans
 from bridge.capture.convention import Convention, Template, named_leaves, signature_of
 from bridge.capture.dynamic_shapes.specs import DynamicSizes, size_rules
@@ -28,7 +28,7 @@ from bridge.capture.failures import InferenceOnlyError, explaining_failures, fai
 from bridge.capture.floats import standing_in
 from bridge.capture.guards.assumptions import Trace, VaryingFloat
 from bridge.capture.guards.holders import FLOATS, DictHolder, float_tensor
-from bridge.capture.guards.monitor import AutogradQuestion, Monitor
+from bridge.capture.guards.monitor import Monitor
 from bridge.capture.guards.snapshot import Reads, Snapshot, unique_name
 from bridge.capture.guards.stores import Replay, write_in_place
 from bridge.capture.guards.unseen import UnseenState

@@ -63,8 +63,8 @@ def _forward(module: Any, x: Tensor) -> Tensor:
     if module.observer_enabled.tolist()[0]:
         if observer.min_val.numel() == 0:
             _size_for_channels(
-                (observer.min_val, observer.max_val, module.scale, module.zero_point), int(x.shape[axis])
-            )  # type: ignore[index]
+                (observer.min_val, observer.max_val, module.scale, module.zero_point), int(x.shape[module.ch_axis])
+            )
         rate, olds = getattr(observer, "averaging_constant", None), (observer.min_val, observer.max_val)
         for old, seen, extreme in zip(olds, ranges_of(x, axis), (torch.minimum, torch.maximum), strict=True):
             seen = seen.reshape(old.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch_mlir import ir
 
 from bridge.adapters.mlir import stablehlo

@@ -113,7 +113,8 @@ class Pipeline:
         whole = lower_custom_ops_native if native else lower_custom_ops
         expand = Pass(whole.name, functools.partial(expand_custom_ops, native=native, keeps=keeps))
         routines = [native_routines, inline_routines] if native and not offload else [inline_routines]
-        run_passes(module, [expand, *([] if form.routines else routines)], self.observe)
+        run_passes(module, [expand], self.observe)
+        run_passes(module, [] if form.routines else routines)  # Unobserved, since the numbers of dumps are released.
         dialects = [dialect for dialect in dialects_of(module) if dialect.name not in keeps]
         own = [step for dialect in dialects for step in (dialect.lower_native if native else dialect.lower)]
         run_passes(module, [*own, Pass(call_back.name, functools.partial(call_back_rest, keeps=keeps))], self.observe)
@@ -125,7 +126,9 @@ class Pipeline:
         last = [scf_to_stablehlo, *([offload, call_back] if offload else []), thread_effects]
         if any(opaque_kind(value.type) for op in (walk(module) if keeps else ()) for value in op.results):
             last = [Pass("thread-effects", functools.partial(_around_opaque_values, last))]
-        run_passes(module, [*sizes, *last, *[native_ops] * native, "cse"], self.observe)
+        run_passes(module, [*sizes, *last], self.observe)
+        run_passes(module, [native_ops] * native)
+        run_passes(module, ["cse"], self.observe)
         _require_stablehlo(module, () if offload else keeps)
         return module
 

@@ -68,8 +68,22 @@ for _kind, _builder in ((QUANTIZE, _quantize), (DEQUANTIZE, _dequantize)):
 _Arguments = tuple[Any, Any, Any, int | None, int, int]
 _FAKES: dict[Any, Callable[..., _Arguments]] = {
     aten.fake_quantize_per_tensor_affine_cachemask.default: lambda s, z, low, high: (s, z, None, None, low, high),
-    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: lambda *a: (*a[:3], None, *a[3:]),
-    aten.fake_quantize_per_channel_affine_cachemask.default: lambda scale, zero, *rest: (scale, zero, None, *rest),
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: lambda s, z, on, low, high: (
+        s,
+        z,
+        on,
+        None,
+        low,
+        high,
+    ),
+    aten.fake_quantize_per_channel_affine_cachemask.default: lambda s, z, axis, low, high: (
+        s,
+        z,
+        None,
+        axis,
+        low,
+        high,
+    ),
 }
 """For each op, what gives the scale, the zero point, the switch, the axis and the limits from its later arguments."""
 

@@ -5,7 +5,7 @@ from torch._higher_order_ops import scan
 from torch.export import Dim
 
 import bridge
-from tests.helpers import blamed_code, filecheck
+from tests.helpers import filecheck
 
 BATCH = Dim("batch", max=16)
 
@@ -166,20 +166,6 @@ def test_what_an_archive_assumed_is_still_checked(tmp_path):
 def test_bad_dynamic_shapes(shapes, message):
     with pytest.raises(bridge.BridgeError, match=message):
         bridge.export(lambda x: x @ torch.ones(4), (torch.ones(3, 4),), dynamic_shapes=shapes)
-
-
-@pytest.mark.parametrize(
-    ("program", "name"),
-    [
-        (lambda x: x.nonzero(), "aten.nonzero"),
-        (lambda x: x[x > 0].sum(), "aten.index"),
-        (lambda x: x[: x.argmax().item()], "aten.slice"),
-    ],
-)
-def test_sizes_that_depend_on_data_are_refused_by_name(program, name):
-    with pytest.raises(bridge.BridgeError, match=f"{name}.* depends on the data") as caught:
-        bridge.export(program, (torch.ones(3),))
-    assert "lambda x" in blamed_code(caught.value)
 
 
 def test_a_scan_of_dynamic_length_over_a_trained_weight():

@@ -126,7 +126,7 @@ def test_sizes_that_keep_changing_share_a_program_for_each_power_of_two():
     block = Block().double().eval()
     compiled = bridge.compile(block, dynamic_shapes=[{0: "batch", 1: "length"}])
     calls = [(torch.randn(1, length, 64, dtype=torch.float64),) for length in range(2, 65)]
-    assert programs_for(compiled, calls, block) == 4 + 2
+    assert programs_for(compiled, calls, block) == 3
     with torch.enable_grad():
         x = calls[-1][0].requires_grad_()
         assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, block)))
@@ -158,4 +158,4 @@ def test_random_programs_agree_when_padded(seed):
 
     compiled = bridge.compile(program, dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     calls = [(torch.randn(n, 3, dtype=torch.float64),) for n in (8, 9, 10, 11, 12, 13, 31, 32, 7)]
-    assert programs_for(compiled, calls, program) == 4 + 1
+    assert programs_for(compiled, calls, program) == 3

@@ -9,7 +9,7 @@ def test_the_backend_is_found_with_no_import():
 
 
 def test_gptj_generates_eagers_tokens():
-    done = run_python("examples/torch_compile.py", "--layers=1", "--growing-tokens=4")
+    done = run_python("examples/torch_compile.py", "--layers=1", "--growing-tokens=70", "--tokens=20")
     assert done.returncode == 0, done.stderr
     counts = re.findall(r"captures=(\d+), programs=(\d+)", done.stdout)
-    assert counts == [("3", "4"), ("2", "2"), ("0", "0")]
+    assert counts == [("3", "6"), ("2", "2"), ("0", "0")]

@@ -21,7 +21,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 devices, options = jax.devices("cpu"), xla_client.CompileOptions()
 options.num_replicas = 4
 options.device_assignment = xla_client.DeviceAssignment.create(np.arange(4)[:, None])
-loaded = devices[0].client.compile_and_load(open(sys.argv[1], "rb").read(), xla_client.DeviceList(tuple(devices)), options)
+artifact = open(sys.argv[1], "rb").read()
+loaded = devices[0].client.compile_and_load(artifact, xla_client.DeviceList(tuple(devices)), options)
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("rank",)), jax.P("rank"))
 inputs = [jax.device_put(np.concatenate(x), sharding) for x in np.load(sys.argv[2]).values()]
 np.savez(sys.argv[2], *map(np.stack, loaded.execute_sharded(inputs).disassemble_into_single_device_arrays()))

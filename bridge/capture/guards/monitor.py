@@ -24,7 +24,7 @@ from bridge.adapters.torch_state import (
     enters_dynamo,
 )
 from bridge.adapters.torch_tracer import without_function_modes
-from bridge.capture.context import Asks, context
+from bridge.capture.context import Asks, AutogradQuestion, context
 from bridge.capture.guards.bytecode import Names, names_in
 from bridge.capture.guards.holders import ARGUMENTS, Path, is_constant
 from bridge.capture.guards.origins import Origin, origin_of
@@ -42,13 +42,6 @@ _PLAIN = {FakeTensor, torch.Tensor, torch.nn.Parameter, int, float, bool, str, r
 Function = TypeVar("Function", bound=Callable[..., Any])
 _CONTAINERS = (dict, list, tuple)
 _DEFINITIONS = (type, types.ModuleType, types.FunctionType)
-
-
-class AutogradQuestion(BaseException):
-    """The program asks about autograd's state, which this capture does not reproduce. Another one must."""
-
-    def __init__(self, asks: Asks, *, needs_marks: bool = False) -> None:
-        self.asks, self.needs_marks = asks, needs_marks
 
 
 class Monitor:

@@ -18,8 +18,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from bridge.adapters.torch import all_true, assert_true, is_custom, is_transforming, python_assert
 from bridge.adapters.torch_autograd import set_grad_enabled
 from bridge.adapters.torch_modes import DIFFERENTIATING_MARKS, VMAP_MARKS
-from bridge.capture.autograd import training
 from bridge.capture.context import MarksNeeded, context
+from bridge.capture.modes.backward import backward, tensor_backward
 from bridge.capture.modes.derivatives import autograd_grad
 from bridge.capture.modes.grad_mode import GradModeTracker
 from bridge.capture.observers import fused_observer
@@ -147,8 +147,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     **{getattr(owner, name): override for name, override in _FUNCTIONS.items() for owner in (torch, Tensor)},
-    torch.autograd.backward: training.backward,
-    Tensor.backward: training.tensor_backward,
+    torch.autograd.backward: backward,
+    Tensor.backward: tensor_backward,
     **dict.fromkeys((*DIFFERENTIATING_MARKS, Tensor.register_hook), need_marks),
     torch.autograd.grad: _autograd_grad,
     **{f: functools.partial(_dropout, f) for f in (torch.nn.functional.dropout, *_spellings("dropout"))},

@@ -142,8 +142,8 @@ def _block(
     with k.loop(first_row, last_row, _ROWS) as row:
         sources = [a + given.offsets(ROW, "a")[k.minimum(row + i, last_row - 1)] for i in range(_ROWS)]
         with k.when(~is_run), k.loop(depth) as p:
-            for i, value in enumerate([source[sums[p]] for source in sources]):
-                sliver[i * _DEPTH + p] = value
+            for number, value in enumerate([source[sums[p]] for source in sources]):
+                sliver[number * _DEPTH + p] = value
         starts = [k.select(is_run, (x + sums[0]).address, (sliver + i * _DEPTH).address) for i, x in enumerate(sources)]
         rows = [k.Pointer.at(start, a.dtype) for start in starts]
         with k.loop(0, columns, width) as column:

@@ -39,7 +39,7 @@ def _routine(op: ir.Operation) -> list[ir.Value] | None:
         return None
     options = {x.name: getattr(x.attr, "value", None) for x in op.attributes.get("composite_attributes", ())}
     if name == "sort" and isinstance(options.get("dim"), int):
-        options["wanted"] = _wanted(op, options["dim"])
+        options["wanted"] = _wanted(op, options["dim"])  # type: ignore[arg-type]
     try:
         inspect.signature(_ROUTINES[name]).bind(*operands, **options)
     except TypeError:

@@ -100,7 +100,7 @@ def _call(base: str, *arguments: Any) -> list[Tensor]:
             plan.append([-1, _literal(argument)])
         elif isinstance(argument, _Work):
             size = argument.size or next(sizes)
-            plan += [[len(types), 0], *([] if argument.size else [[-1, size]])]
+            plan += [[len(types), 0], *([] if argument.size else [[-1, size]])]  # type: ignore[list-item]
             types.append(hlo.tensor_type([size], argument.dtype))
         else:
             shape = argument.shape if isinstance(argument, Tensor) else (*batch, *argument.shape)

@@ -58,7 +58,7 @@ class _Windows:
 
     def members(self, x: Tensor, fill: Number) -> Iterator[Tensor]:
         """For each place in a window, the elements at that place."""
-        x = hlo.pad(x, fill, self.padding, [max(self._overhang(dim), 0) for dim in range(x.ndim)])  # type: ignore[type-var]
+        x = hlo.pad(x, fill, self.padding, [max(self._overhang(dim), 0) for dim in range(x.ndim)])
         for place in itertools.product(*map(range, self.size)):
             yield hlo.slice(x, list(map(operator.mul, place, self.dilation)), self.result, self.stride)
 

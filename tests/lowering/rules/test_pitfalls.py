@@ -144,19 +144,9 @@ def test_window_edges(size, stride, padding, ceil_mode):
     assert_matches_eager(pooled, -torch.rand(1, 2, 5, 6))
 
 
-@pytest.mark.parametrize(
-    ("program", "op"),
-    [
-        (lambda x: x.nonzero(), "aten.nonzero"),
-        (lambda x: x[x > 0], "aten.index"),
-        (lambda x: x.masked_select(x > 0).sum(), "aten.masked_select"),
-        (lambda x: x.unique(), "unique"),
-        (lambda x: x.long().bincount(), "aten.bincount"),
-    ],
-)
-def test_a_shape_that_depends_on_the_data_is_refused_by_name(program, op):
-    with pytest.raises(bridge.BridgeError, match=f"{op}.* depends on the data") as raised:
-        bridge.compile(program)(torch.ones(3))
+def test_a_shape_with_no_bound_is_refused_by_name():
+    with pytest.raises(bridge.BridgeError, match=r"aten\.bincount.* depends on the data") as raised:
+        bridge.compile(lambda x: x.long().bincount())(torch.ones(3))
     assert "lambda x" in blamed_code(raised.value)
 
 
