@@ -41,6 +41,9 @@ def _arguments() -> dict[str, tuple[Any, ...]]:
     return {
         "floor_divide.Scalar fill.Scalar full_like.*": (x, 0.3),
         "floor_divide.* complex.* mm.* copy.*": (x, y),
+        "fake_quantize_per_tensor*": (x, 0.1, 0, -128, 127),
+        "_fake_quantize_per_tensor*": (x, torch.tensor(0.1), torch.tensor(0).int(), torch.ones(1).long(), -128, 127),
+        "fake_quantize_per_channel*": (x, torch.rand(n) + 0.1, torch.zeros(n).int(), 0, -128, 127),
         "mv.*": (x, y[0]),
         "dot.*": (x.flatten(), y.flatten()),
         "bmm.*": (r(16, 256, 64), r(16, 64, 256)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch_mlir import ir
 
@@ -25,6 +27,20 @@ def lane_mask(bits: Value, lanes: int) -> Value:
     """A vector of bools from the lowest bits of an integer."""
     narrow = emit("arith.trunci", ir.IntegerType.get_signless(lanes), bits.ir)
     return Value(emit("llvm.bitcast", value_type(torch.bool, lanes), narrow))
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Lane j of result i is lane i of vector j. There are as many vectors as lanes."""
+    rows, lanes = list(vectors), len(vectors)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        low = [lanes + (lane ^ bit) if lane & bit else lane for lane in range(lanes)]
+        high = [lanes + lane if lane & bit else lane | bit for lane in range(lanes)]
+        for i in (i for i in range(lanes) if not i & bit):
+            pair = rows[i].type, rows[i].ir, rows[i | bit].ir
+            rows[i], rows[i | bit] = (
+                Value(emit("vector.shuffle", *pair, mask=ir.DenseI64ArrayAttr.get(mask))) for mask in (low, high)
+            )
+    return rows
 
 
 def flip_lanes(x: Value, bits: Value) -> Value:

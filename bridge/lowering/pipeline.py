@@ -58,7 +58,7 @@ class Form:
     workarounds: bool = True
     """Whether to spell ops on dynamic sizes as IREE needs them."""
     routines: bool = False
-    """Whether factorizations and sorts stay composites, as in a saved program."""
+    """Whether routines, such as factorizations, stay composites, as in a saved program."""
 
 
 DEFAULT_FORM = Form()

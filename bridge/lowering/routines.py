@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from bridge.lowering import signature
 from bridge.lowering.effects import COMPOSITE
 
 _ROUTINE = "bridge."
+_LARGE = 1 << 14
 
 
 def _attribute(value: Any) -> ir.Attribute:
@@ -72,6 +74,14 @@ def routine(
     return build_composite(_ROUTINE + name, constants, operands, body)
 
 
+def routine_if_large(
+    measure: hlo.Tensor, name: str, body: Callable[..., Sequence[hlo.Tensor]], *operands: hlo.Tensor, **constants: Any
+) -> list[hlo.Tensor]:
+    """`routine` for an op that is common in small sizes, at which the IR is better without a composite."""
+    is_large = measure.type.has_static_shape and math.prod(measure.type.shape) >= _LARGE
+    return routine(name, body, *operands, **constants) if is_large else list(body(*operands))
+
+
 def routine_of(op: ir.Operation) -> str | None:
     """The name that `routine` gave this op, if it made it."""
     name = op.attributes["name"].value if op.name == COMPOSITE else ""
@@ -80,7 +90,7 @@ def routine_of(op: ir.Operation) -> str | None:
 
 @register_pass("inline-routines")
 def inline_routines(module: ir.Operation) -> None:
-    """Replace the composites of factorizations and sorts by their decompositions."""
+    """Replace the composites of routines by their decompositions."""
     if len(module.regions[0].blocks[0].operations) > 1:
         symbols = ir.SymbolTable(module)
 

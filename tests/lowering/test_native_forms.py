@@ -115,7 +115,21 @@ def test_scans(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_trigonometry(dtype):
-    check(lambda x: (x.sin(), x.cos(), x.tan(), x.atan2(x.T)), with_ties(257, 257, dtype=dtype), kernel="Sleef")
+    check(
+        lambda x: (x.sin(), x.cos(), x.tan(), x.atan2(x.T), x % x.T, x.fmod(0.3)),
+        with_ties(257, 257, dtype=dtype),
+        kernel="Sleef",
+    )
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_scatters(dim):
+    def scatters(x, index, source):
+        reduced = [x.scatter_reduce(dim, index, source, how) for how in ("sum", "prod", "amax", "amin")]
+        return reduced, x.scatter(dim, index, 2.0), x.scatter_add(dim, index[:, :-1, :-1], source)
+
+    x, shape = with_ties(30, 30, 30, dtype=torch.float64), [40 if k == dim else 30 for k in range(3)]
+    check(scatters, x, torch.randint(30, shape), with_ties(*shape, dtype=torch.float64), kernel="scatter")
 
 
 def test_a_saved_program_keeps_its_routines(tmp_path):

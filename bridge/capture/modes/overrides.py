@@ -142,6 +142,8 @@ def _spellings(name: str) -> list[Any]:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "equal": _equal,
     "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
+    # PyTorch would bound the result by the size of the input alone.
+    "masked_select": lambda input, mask: torch.masked_select(*torch.broadcast_tensors(input, mask)),
     "cov": _covariance,
     "corrcoef": _correlation,
 }

@@ -16,9 +16,10 @@ import torch
 
 from bridge import hlo
 from bridge import kernels as k
+from bridge.kernels.lanes import transposed
 
 _ROWS, _VECTORS = 6, 2  # The tile of results that stays in registers.
-_DEPTH, _PANELS = 256, 8  # The block of b that stays in the L2 cache.
+_DEPTH, _PANELS = 256, 16  # The block of b that stays in the L2 cache.
 _STRIPS = 8
 _MAX_DIMENSIONS = 8
 _MIN_SHARED_WORK = 1 << 17
@@ -94,8 +95,13 @@ def _is_run(offsets: k.Pointer, count: k.Value, length: int) -> k.Value:
 
 
 @k.function
-def _pack(panel: k.Pointer, b: k.Pointer, columns: k.Pointer, count: k.Value, sums: k.Pointer, depth: k.Value) -> None:
-    """Copy a vector's worth of columns. If fewer are left, the last is repeated."""
+def _pack(
+    panel: k.Pointer, b: k.Pointer, columns: k.Pointer, count: k.Value, sums: k.Pointer, depth: k.Value, whole: k.Value
+) -> None:
+    """Copy a vector's worth of columns. If fewer are left, the last is repeated.
+
+    The first `whole` of the `sums` come in runs of a vector's length.
+    """
     lanes = lanes_of(panel.dtype)
     with k.when(_is_run(columns, count, lanes)):
         start = b + columns[0]
@@ -103,7 +109,10 @@ def _pack(panel: k.Pointer, b: k.Pointer, columns: k.Pointer, count: k.Value, su
             panel[p * lanes * _VECTORS] = _load(start, sums[p], lanes)
     with k.otherwise():
         starts = [b + columns[k.minimum(count - 1, lane)] for lane in range(lanes)]
-        with k.loop(depth) as p:
+        with k.loop(0, whole, lanes) as p:
+            for step, vector in enumerate(transposed([_load(start, sums[p], lanes) for start in starts])):
+                panel[(p + step) * lanes * _VECTORS] = vector
+        with k.loop(whole, depth) as p:
             offset = sums[p]
             for lane, value in enumerate([_load(start, offset) for start in starts]):
                 panel[p * lanes * _VECTORS + lane] = value
@@ -118,6 +127,7 @@ def _tile(tile: k.Pointer, rows: Sequence[k.Pointer], panel: k.Pointer, depth: k
             factor = row[p]
             for column, total in zip(columns, line, strict=True):
                 total.set(total + column * factor)
+
     for i, line in enumerate(totals):
         for j, total in enumerate(line):
             tile[(i * _VECTORS + j) * lanes] = total
@@ -193,9 +203,12 @@ def _in_blocks(_: k.Value, start: k.Value, stop: k.Value, *pointers: k.Pointer) 
                 are_runs[j] = is_run.to(torch.int64)
             with k.loop(0, given.count(SUM), _DEPTH) as first:
                 depth, sums = k.minimum(given.count(SUM) - first, _DEPTH), given.offsets(SUM, "b") + first
+                whole = k.variable(0)
+                with k.repeat_while(lambda: _is_run(sums + whole, depth - whole, lanes)):
+                    whole.set(whole + lanes)
                 with k.loop(0, columns, lanes) as j:
                     panel = packed + j // width * width * _DEPTH + j % width
-                    _pack(panel, b, given.offsets(COLUMN, "b") + column + j, columns - j, sums, depth)
+                    _pack(panel, b, given.offsets(COLUMN, "b") + column + j, columns - j, sums, depth, whole)
                 bounds[2], bounds[3], bounds[4], bounds[5] = column, columns, first, depth
                 _block(a, c, packed, given.tables, bounds, are_runs)
 

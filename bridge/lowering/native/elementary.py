@@ -20,6 +20,7 @@ FUNCTIONS = {
     "stablehlo.cosine": "cos{}_u10",
     "stablehlo.tan": "tan{}_u10",
     "stablehlo.atan2": "atan2{}_u10",
+    "stablehlo.remainder": "fmod{}",
 }
 """Each is right to one unit in the last place."""
 

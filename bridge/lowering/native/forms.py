@@ -12,13 +12,14 @@ from bridge import hlo
 from bridge.ir.passes import register_pass
 from bridge.ir.patterns import convert_ops
 from bridge.ir.walk import users
-from bridge.lowering.native import elementary, lapack, products, scans, sorting
+from bridge.lowering.native import elementary, lapack, products, scans, scattering, sorting
 from bridge.lowering.routines import routine_of
 
 _FACTORIZATIONS = ("cholesky", "solve_triangular", "lu", "householder", "householder_product", "eigh", "svd", "eig")
 _ROUTINES: dict[str, Callable[..., Any]] = {
     "sort": sorting.sort,
     "scan": scans.scan,
+    "scatter": scattering.scatter,
     **{n: getattr(lapack, n) for n in _FACTORIZATIONS},
 }
 """Each takes a composite's operands and attributes, and builds its results or returns None."""
@@ -52,12 +53,12 @@ def _routine(op: ir.Operation) -> list[ir.Value] | None:
 
 @register_pass("native-routines")
 def native_routines(module: ir.Operation) -> None:
-    """Call LAPACK or a kernel for the composites that stand for factorizations, sorts and scans."""
+    """Call LAPACK or a kernel for the composites that stand for our routines."""
     convert_ops(module, {"stablehlo.composite": _routine})
 
 
 @register_pass("native-ops")
 def native_ops(module: ir.Operation) -> None:
-    """Call a kernel for each large product, convolution and trigonometric function."""
+    """Call a kernel for each large product, convolution, remainder and trigonometric function."""
     contractions = {"stablehlo.dot_general": products.dot, "stablehlo.convolution": products.convolution}
     convert_ops(module, contractions | dict.fromkeys(elementary.FUNCTIONS, elementary.elementary))

@@ -15,6 +15,7 @@ import torch
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.hlo import Size, Spec, Tensor
+from bridge.lowering.routines import routine_if_large
 from bridge.lowering.rules.arithmetic import floor_divide
 from bridge.lowering.rules.common import at_least_1d, aten, axis, is_empty, is_integral, spread
 from bridge.lowering.table import rule
@@ -125,10 +126,9 @@ def _index_put(out: Spec, x: Tensor, indices: Sequence[Tensor | None], values: T
     return _Indexed(x, indices).write(values, adding if accumulate else None)
 
 
-def _coordinates(x: Tensor, dim: int, index: Tensor) -> list[Tensor]:
+def _coordinates(index: Tensor, dim: int) -> list[Tensor]:
     """For each element of `index`, its own position, with its value along `dim`."""
-    along = checked(index, x.shape[dim], dim, wraps=False)
-    return [along if k == dim else hlo.iota(index.shape, k) for k in range(x.ndim)]
+    return [index if k == dim else hlo.iota(index.shape, k) for k in range(index.ndim)]
 
 
 @rule(aten.gather.default)
@@ -136,7 +136,8 @@ def _gather(out: Spec, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
     if 0 in index.type.shape:
         return hlo.full(out.shape, 0, out.dtype)
     x, index = at_least_1d(x), at_least_1d(index)
-    return hlo.reshape(hlo.gather(x, _coordinates(x, axis(dim, x.ndim), index)), out.shape)
+    dim = axis(dim, x.ndim)
+    return hlo.reshape(hlo.gather(x, _coordinates(checked(index, x.shape[dim], dim, wraps=False), dim)), out.shape)
 
 
 def _scatter(name: str | None, out: Spec, x: Tensor, dim: int, index: Tensor, source: hlo.Operand) -> Tensor:
@@ -147,7 +148,14 @@ def _scatter(name: str | None, out: Spec, x: Tensor, dim: int, index: Tensor, so
         source = hlo.slice(source, [0] * x.ndim, index.shape)
     combine = functools.partial(hlo.combine, name) if name else None
     updates = hlo.full(index.shape, source, out.dtype)
-    return hlo.reshape(hlo.scatter(x, _coordinates(x, axis(dim, x.ndim), index), updates, combine), out.shape)
+    dim = axis(dim, x.ndim)
+
+    def scatter(x: Tensor, along: Tensor, updates: Tensor) -> list[Tensor]:
+        return [hlo.scatter(x, _coordinates(along, dim), updates, combine)]
+
+    operands = x, checked(index, x.shape[dim], dim, wraps=False), updates
+    found = routine_if_large(index, "scatter", scatter, *operands, dim=dim, how=name or "replace")
+    return hlo.reshape(found[0], out.shape)
 
 
 rule(aten.scatter.src, aten.scatter.value)(functools.partial(_scatter, None))

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from bridge import hlo
 from bridge.hlo import Spec, Tensor
-from bridge.lowering.routines import routine
+from bridge.lowering.routines import routine, routine_if_large
 from bridge.lowering.rules.common import at_least_1d, aten, axis, is_empty, is_nan, spread, wide
 from bridge.lowering.table import decomposition, rule
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-_MIN_SCANNED = 1 << 14
-"""From so many elements on, a scan is a routine."""
 
 
 def _is_less(a: Tensor, b: Tensor) -> Tensor:
@@ -88,15 +86,10 @@ def _mode(x: torch.Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     return _at_rank((values, indices), (places - run_starts).argmax(dim, keepdim=True), dim, keepdim)
 
 
-def _scan(how: str, body: Callable[[Tensor], list[Tensor]], x: Tensor, dim: int) -> list[Tensor]:
-    is_large = x.type.has_static_shape and math.prod(x.type.shape) >= _MIN_SCANNED
-    return routine("scan", body, x, dim=dim, how=how) if is_large else body(x)
-
-
 def _running(name: str, out: Spec, x: Tensor, dim: int, **_: Any) -> Tensor:
     x = at_least_1d(hlo.convert(hlo.convert(x, out.dtype), wide(out.dtype)))
     dim = axis(dim, x.ndim)
-    (totals,) = _scan(name, lambda x: [hlo.cumulative(name, x, dim)], x, dim)
+    (totals,) = routine_if_large(x, "scan", lambda x: [hlo.cumulative(name, x, dim)], x, dim=dim, how=name)
     return hlo.reshape(hlo.convert(totals, out.dtype), out.shape)
 
 
@@ -111,7 +104,9 @@ def _running_extreme(direction: str, out: Sequence[Spec], x: Tensor, dim: int) -
 
     x = at_least_1d(x)
     dim = axis(dim, x.ndim)
-    parts = _scan(direction, lambda x: hlo.scan([x, hlo.iota(x.shape, dim)], dim, merge), x, dim)
+    parts = routine_if_large(
+        x, "scan", lambda x: hlo.scan([x, hlo.iota(x.shape, dim)], dim, merge), x, dim=dim, how=direction
+    )
     return [hlo.reshape(part, out[0].shape) for part in parts]
 
 
