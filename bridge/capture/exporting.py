@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -134,6 +134,12 @@ class _Capture:
             self.program, captured, snapshot, self._monitor, self._replay, self._weights.fakes.keys(), self.floats
         )
 
+    def _require_prepared(self, reached: Iterable[Any], reads: Reads) -> None:
+        """Start again if the program may step an optimizer that is new to this capture."""
+        for value in reached if "step" in reads.attributes else ():
+            if issubclass(type(value), torch.optim.Optimizer) and value not in self._optimizers:
+                raise Prepare(functools.partial(self._prepare, value))
+
     def _prepare(self, optimizer: torch.optim.Optimizer) -> None:
         """Make the optimizer's state, and let its learning rates vary, so that later steps need no compile."""
         self._optimizers.append(optimizer)
@@ -211,9 +217,7 @@ class _Capture:
                 if issubclass(type(value), torch.nn.Module):
                     overrides.enter_context(cumulative_averages([value]))
                     overrides.enter_context(observing_in_tensors(value))
-                is_optimizer = issubclass(type(value), torch.optim.Optimizer)
-                if is_optimizer and "step" in reads.attributes and value not in self._optimizers:
-                    raise Prepare(functools.partial(self._prepare, value))
+                self._require_prepared([value], reads)
 
             overrides.enter_context(context.using(notes=self._notes))
             overrides.enter_context(explaining_failures()) if self.floats else None
@@ -230,6 +234,7 @@ class _Capture:
                 objects = opening_arguments(*call)[1] if self._objects else []
                 try:
                     returned = self._call_program(inputs, *call)
+                    self._require_prepared(monitor.snapshot.objects.values(), reads)
                     refuse_changed_copies()
                     monitor.read_whole(returned)
                     whole = opening_results(returned, [])

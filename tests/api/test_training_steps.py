@@ -177,3 +177,18 @@ def test_a_parameter_of_one_branch_is_reported():
     with pytest.warns(bridge.GradientWarning, match="only in some branches"):
         bridge.compile(step)(torch.full((2,), 3.0))
     assert w.grad.tolist() == [3, 3] and v.grad.tolist() == [0, 0]
+
+
+def test_an_optimizer_that_is_handed_to_a_helper_exports_too():
+    def update(loss, opt):
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+        return loss.detach()
+
+    def step_of(model, opt, _):
+        return lambda x, y: update((model(x) - y).square().mean(), opt)
+
+    program, eager = bridge.export(step_of(*trainer("adamw")), batches(1)[0]).compile(), step_of(*trainer("adamw"))
+    for batch in batches(3):
+        torch.testing.assert_close(program(*batch), eager(*batch))
