@@ -104,7 +104,7 @@ install-check: .venv/installed
 
 interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
-	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py tests/dialects/quantum/test_fusion.py
+	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py $(addprefix tests/dialects/quantum/test_,fusion.py random_programs.py derivative_properties.py)
 
 .PHONY: classical op-speed ir-size
 classical: .venv/installed

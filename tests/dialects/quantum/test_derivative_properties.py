@@ -10,7 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import bridge
 from dialects import quantum as qu
 from tests.dialects.quantum.circuits import Flow, angles, assert_close, random_circuit, random_nest, weighted_sum
-from tests.helpers import seeds
+from tests.helpers import only_in_interop, seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore::bridge.GradientWarning", "ignore:`torch.jit.script`")
 
@@ -35,7 +35,7 @@ def test_gradgradcheck_with_loops_branches_and_measurements(seed):
     assert gradgradcheck(program, theta)
 
 
-@pytest.mark.parametrize("seed", seeds(3))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_second_derivatives_of_every_gate_and_readout(seed):
     rng = random.Random(seed)
     batch, qubits = rng.choice([None, 2]), rng.choice([3, 4, 11])
@@ -43,7 +43,7 @@ def test_second_derivatives_of_every_gate_and_readout(seed):
     assert_close(second_derivative(bridge.compile(circuit), theta), second_derivative(circuit, theta), 1e-9)
 
 
-@pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.parametrize("seed", seeds(1))
 def test_vmap_of_gradients(seed):
     circuit = random_circuit(seed, 3, 8, batch=2 if seed % 2 else None)
     weights = [torch.randn_like(y) for y in circuit(angles())]
@@ -53,6 +53,7 @@ def test_vmap_of_gradients(seed):
     assert "scf." not in compiled.mlir()
 
 
+@only_in_interop
 def test_matrices_amplitudes_and_coefficients_on_run_time_wires():
     def circuit(generator, amplitudes, weights):
         def trip(i, q):

@@ -22,6 +22,7 @@ from tests.dialects.quantum.circuits import (
     weighted_sum,
     with_gradients,
 )
+from tests.helpers import only_in_interop
 
 pytestmark = pytest.mark.filterwarnings("ignore::bridge.errors.GradientWarning")
 THREE_WIRES = random_unitary(8)
@@ -32,7 +33,7 @@ def test_random_circuits_agree(seed, qubits):
     assert_all_agree(random_circuit(seed, qubits, 40), angles())
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=only_in_interop) for seed in (1, 2)), 3])
 def test_random_nests_agree_given_the_outcomes(seed):
     theta = angles()
     exported = bridge.export(random_nest(seed, Flow()), (theta,))
@@ -44,7 +45,8 @@ def test_random_nests_agree_given_the_outcomes(seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "target", "optimize"), [(4, "cpu", True), (5, "cpu", False), (6, "xla", True), (7, "cpu", True)]
+    ("seed", "target", "optimize"),
+    [(4, "cpu", True), (5, "cpu", False), (6, "xla", True), pytest.param(7, "cpu", True, marks=only_in_interop)],
 )
 def test_gradients_of_random_nests(seed, target, optimize):
     theta, compiled = (
