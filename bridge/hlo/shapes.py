@@ -173,3 +173,8 @@ def scatter(
     op = create_op("scatter", [x.type], [x, vectors, updates], regions=1, scatter_dimension_numbers=numbers)
     scalar_region(op.regions[0], [x.dtype] * 2, lambda old, new: [combine(old, new) if combine else new])
     return Tensor(op.result)
+
+
+def matrix_transpose(x: Tensor) -> Tensor:
+    """Swap the last two dimensions, as `x.mT` does."""
+    return transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])

@@ -83,6 +83,18 @@ def main_function(module: ir.Operation) -> ir.Operation:
     raise BridgeError("the module has no function named main", fix="name the entry point `func.func @main`")
 
 
+def enclosing_module(op: ir.Operation) -> ir.Operation:
+    """Return the outermost op around `op`."""
+    while op.parent is not None:
+        op = op.parent.operation
+    return op
+
+
+def decomposition_of(composite: ir.Operation) -> ir.Operation:
+    """Return the function that a `stablehlo.composite` names as its decomposition."""
+    return ir.SymbolTable(enclosing_module(composite))[composite.attributes["decomposition"].value].operation
+
+
 def retype(module: ir.Operation, convert: Callable[[ir.Type], ir.Type]) -> None:
     """Give every value in a module the type that `convert` makes of its own."""
     for op in walk(module):

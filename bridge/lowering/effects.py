@@ -11,7 +11,17 @@ from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.ir.context import before, source_line
 from bridge.ir.passes import register_pass
-from bridge.ir.walk import blocks, inline_region, main_function, operations, replace, set_operands, terminator, walk
+from bridge.ir.walk import (
+    blocks,
+    decomposition_of,
+    inline_region,
+    main_function,
+    operations,
+    replace,
+    set_operands,
+    terminator,
+    walk,
+)
 from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
 from bridge.lowering.signature import SEED, STATUS
@@ -20,13 +30,6 @@ from bridge.ops.registry import arguments_of
 
 COMPOSITE = "stablehlo.composite"
 State = dict[str, hlo.Tensor]
-
-
-def _decomposition(composite: ir.Operation) -> ir.Operation:
-    module = composite
-    while module.parent is not None:
-        module = module.parent.operation
-    return ir.SymbolTable(module)[composite.attributes["decomposition"].value].operation
 
 
 def _effect(op: ir.Operation) -> str | None:
@@ -38,7 +41,7 @@ def _effect(op: ir.Operation) -> str | None:
 def _effects_within(op: ir.Operation) -> list[str]:
     """The effects of `op`, of the ops in its regions and of the decompositions of composites among them."""
     ops = [*walk(op), op]
-    kept = [effect for inner in ops if inner.name == COMPOSITE for effect in _effects_within(_decomposition(inner))]
+    kept = [effect for inner in ops if inner.name == COMPOSITE for effect in _effects_within(decomposition_of(inner))]
     return sorted(filter(None, {*map(_effect, ops), *kept}))
 
 
@@ -137,7 +140,7 @@ class _Threader:
 
     def _composite(self, op: ir.Operation, state: State, effects: list[str]) -> list[ir.Value]:
         """The seed and the status become its last operands and results."""
-        function = _decomposition(op)
+        function = decomposition_of(op)
         block = signature.body(function)
         inside = {e: hlo.Tensor(block.add_argument(state[e].type, op.location)) for e in effects}
         dataclasses.replace(self, can_fail=STATUS in effects).returning_state(block, inside, effects)
@@ -188,7 +191,7 @@ def thread_effects(module: ir.Operation) -> None:
     effects = _effects_within(module)
     if not effects:
         return
-    reached = [main, *(_decomposition(op) for op in walk(module) if op.name == COMPOSITE)]
+    reached = [main, *(decomposition_of(op) for op in walk(module) if op.name == COMPOSITE)]
     if any(reached.count(op) != 1 and _effects_within(op) for op in operations(module.regions[0].blocks[0])):
         raise BridgeError("only main may hold checks, draws and calls back", fix="inline the other functions")
     for op in walk(module):

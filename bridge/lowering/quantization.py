@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from bridge import hlo
+from bridge.adapters.torch import OpOverload
 from bridge.graph import quantization
 from bridge.graph.passes.decompose import decompose
 from bridge.graph.passes.functionalize import functionalize
@@ -21,6 +22,7 @@ from bridge.lowering.importer import import_graph
 from bridge.lowering.routines import build_composite
 from bridge.lowering.rules.common import aten
 from bridge.lowering.table import decomposition, rule, rules
+from bridge.ops.definition import bind
 from bridge.ops.verifier import fake_arguments
 
 QUANTIZE, DEQUANTIZE, FAKE = "quantized_decomposed.quantize", "quantized_decomposed.dequantize", "aten.fake_quantize"
@@ -40,8 +42,7 @@ def _imported(function: Callable[..., torch.Tensor], *operands: Tensor) -> list[
 
 
 def build(kind: str, x: Tensor, scale: Any, zero: Any, axis: int | None, **constants: Any) -> Tensor:
-    """One of the three kinds of composite, for a whole tensor or for each channel along `axis`."""
-
+    """Build one of the three kinds of composite, for a whole tensor or for each channel along `axis`."""
     constants |= {} if axis is None else {"axis": axis % x.ndim}
     name = f"{kind}_per_{'tensor' if axis is None else 'channel'}{'_affine' if kind == FAKE else ''}"
     operands = [Tensor(y.value) if isinstance(y, Tensor) else hlo.constant(y) for y in (x, scale, zero)]
@@ -65,31 +66,14 @@ for _kind, _builder in ((QUANTIZE, _quantize), (DEQUANTIZE, _dequantize)):
         defaults[f"{_kind}_per_{_overload}"] = Implementation(Route.BUILDER, _builder)
 
 
-_Arguments = tuple[Any, Any, Any, int | None, int, int]
-_FAKES: dict[Any, Callable[..., _Arguments]] = {
-    aten.fake_quantize_per_tensor_affine_cachemask.default: lambda s, z, low, high: (s, z, None, None, low, high),
-    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: lambda s, z, on, low, high: (
-        s,
-        z,
-        on,
-        None,
-        low,
-        high,
-    ),
-    aten.fake_quantize_per_channel_affine_cachemask.default: lambda s, z, axis, low, high: (
-        s,
-        z,
-        None,
-        axis,
-        low,
-        high,
-    ),
-}
-"""For each op, what gives the scale, the zero point, the switch, the axis and the limits from its later arguments."""
+def _fake_arguments(op: OpOverload, *args: Any) -> list[Any]:
+    """The scale, the zero point, the switch, the axis and the limits; None for those that the op lacks."""
+    names = ("scale", "zero_point", "fake_quant_enabled", "axis", "quant_min", "quant_max")
+    return list(map(bind(op, args, {}).get, names))
 
 
-def _fake_rule(parse: Callable[..., _Arguments], out: Any, x: Tensor, *args: Any) -> list[Tensor]:
-    scale, zero, switch, axis, low, high = parse(*args)
+def _fake_rule(op: OpOverload, out: Any, x: Tensor, *args: Any) -> list[Tensor]:
+    scale, zero, switch, axis, low, high = _fake_arguments(op, x, *args)
     scale, zero = (
         hlo.as_tensor(y, y.dtype if isinstance(y, Tensor) else dtype)
         for y, dtype in ((scale, torch.float32), (zero, torch.int32))
@@ -103,8 +87,8 @@ def _fake_rule(parse: Callable[..., _Arguments], out: Any, x: Tensor, *args: Any
     return [hlo.select(is_off, x, result), is_off | mask]
 
 
-def _fake_decomposition(parse: Callable[..., _Arguments], x: torch.Tensor, *args: Any) -> Any:
-    scale, zero, switch, axis, low, high = parse(*args)
+def _fake_decomposition(op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    scale, zero, switch, axis, low, high = _fake_arguments(op, x, *args)
     if not isinstance(scale, torch.Tensor):
         scale, zero = torch.scalar_tensor(scale, dtype=torch.float32), torch.scalar_tensor(zero, dtype=torch.int32)
     result = quantization.fake_quantize(x, scale, zero, quant_min=low, quant_max=high, axis=axis)
@@ -114,6 +98,10 @@ def _fake_decomposition(parse: Callable[..., _Arguments], x: torch.Tensor, *args
     )
 
 
-for _op, _parse in _FAKES.items():
-    rule(_op)(functools.partial(_fake_rule, _parse))
-    decomposition(_op)(functools.partial(_fake_decomposition, _parse))
+for _op in (
+    aten.fake_quantize_per_tensor_affine_cachemask.default,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default,
+    aten.fake_quantize_per_channel_affine_cachemask.default,
+):
+    rule(_op)(functools.partial(_fake_rule, _op))
+    decomposition(_op)(functools.partial(_fake_decomposition, _op))

@@ -15,7 +15,7 @@ from bridge import hlo
 from bridge.ir.dtypes import element_type
 from bridge.ir.passes import register_pass, run_passes
 from bridge.ir.patterns import convert_ops
-from bridge.ir.walk import inline_region, operations, terminator
+from bridge.ir.walk import decomposition_of, enclosing_module, inline_region, operations, terminator
 from bridge.lowering import signature
 from bridge.lowering.effects import COMPOSITE
 
@@ -33,18 +33,11 @@ def _attribute(value: Any) -> ir.Attribute:
     return ir.FloatAttr.get_f64(value) if isinstance(value, float) else hlo.attribute(value)
 
 
-def _enclosing_module() -> ir.Operation:
-    op = ir.InsertionPoint.current.block.owner.operation
-    while op.parent is not None:
-        op = op.parent.operation
-    return op
-
-
 def build_composite(
     name: str, constants: Mapping[str, Any], operands: Sequence[hlo.Tensor], body: Callable[..., Sequence[hlo.Tensor]]
 ) -> list[hlo.Tensor]:
     """Build a composite, whose decomposition is `body(*operands)`."""
-    functions = _enclosing_module().regions[0].blocks[0]
+    functions = enclosing_module(ir.InsertionPoint.current.block.owner.operation).regions[0].blocks[0]
     taken = {op.attributes["sym_name"].value for op in operations(functions)}
     symbol = next(symbol for k in itertools.count() if (symbol := f"{name}.{k}") not in taken)
     types = [operand.type for operand in operands]
@@ -88,15 +81,13 @@ def routine_of(op: ir.Operation) -> str | None:
     return name.removeprefix(_ROUTINE) if name.startswith(_ROUTINE) else None
 
 
+def _inlined(op: ir.Operation) -> list[ir.Value] | None:
+    return inline_region(decomposition_of(op), 0, list(op.operands)) if routine_of(op) else None
+
+
 @register_pass("inline-routines")
 def inline_routines(module: ir.Operation) -> None:
     """Replace the composites of routines by their decompositions."""
     if len(module.regions[0].blocks[0].operations) > 1:
-        symbols = ir.SymbolTable(module)
-
-        def inline(op: ir.Operation) -> list[ir.Value] | None:
-            function = symbols[op.attributes["decomposition"].value].operation
-            return inline_region(function, 0, list(op.operands)) if routine_of(op) else None
-
-        convert_ops(module, {COMPOSITE: inline})
+        convert_ops(module, {COMPOSITE: _inlined})
         run_passes(module, ["symbol-dce"])

@@ -16,7 +16,7 @@ from bridge.backends.reduction import Spec
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.passes import Pass
-from bridge.ir.walk import blocks, dialect_of, main_function, operations, producer, users, walk
+from bridge.ir.walk import blocks, decomposition_of, dialect_of, main_function, operations, producer, users, walk
 from bridge.lowering import signature
 from bridge.lowering.callbacks import is_callback
 from bridge.lowering.pipeline import Form
@@ -58,13 +58,10 @@ class _ModulePartition(Partition):
             return bool(whole) and all(each and each.name not in _PLUMBING and self._has(each) for each in whole)
         if op.name in _UNLISTED or not self._has(op):
             return False
-        inside = walk(op) + (walk(self._decomposition(op)) if op.name == "stablehlo.composite" else [])
+        inside = walk(op) + (walk(decomposition_of(op)) if op.name == "stablehlo.composite" else [])
         if any(dialect_of(inner) == "bridge" or inner.name == "stablehlo.custom_call" for inner in inside):
             return False
         return op.name not in _CONTROL_FLOW or all(inner.name in _UNLISTED or self._has(inner) for inner in inside)
-
-    def _decomposition(self, composite: ir.Operation) -> ir.Operation:
-        return ir.SymbolTable(self._module)[composite.attributes["decomposition"].value].operation
 
     def _must_wait(self, op: ir.Operation, pending: list[ir.Operation]) -> bool:
         if op.name.endswith(".return") or op.name == "stablehlo.custom_call" or definition_for(op):
@@ -107,7 +104,7 @@ class _ModulePartition(Partition):
         module = ir.Operation.create("builtin.module", regions=1, ip=False).operation
         with ir.InsertionPoint(module.regions[0].blocks.append()), group[0].location:
             for op in (op for op in inside if op.name == "stablehlo.composite"):
-                self._decomposition(op).clone()
+                decomposition_of(op).clone()
             main = func.FuncOp("main", ([x.type for x in inputs], [y.type for y in results]))
             with ir.InsertionPoint(block := main.add_entry_block()):
                 new = dict(zip(inputs, block.arguments, strict=True))

@@ -13,7 +13,7 @@ from bridge.adapters.torch import TorchDispatchMode, is_transforming
 from bridge.adapters.torch_autograd import APPLY_OWNER, CHECKPOINT_SCOPE, NATIVE_APPLY, checkpoint_contexts
 from bridge.adapters.torch_functorch import TRANSFORMS
 from bridge.capture.autograd import functions, hooks
-from bridge.capture.context import context
+from bridge.capture.context import is_capturing
 from bridge.capture.guards.origins import Origin, origin_of_module
 from bridge.capture.modes import derivatives
 from bridge.capture.modes.overrides import need_marks
@@ -22,14 +22,14 @@ from bridge.support.patching import replacing_attribute
 
 
 def _is_ours() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and context.is_recording and not is_transforming()
+    return is_capturing() and not is_transforming()
 
 
 def _replacing(owner: Any, name: str, ours: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     theirs = getattr(owner, name)
 
     def either(*args: Any, **kwargs: Any) -> Any:
-        is_asked = ours is need_marks and not torch.compiler.is_dynamo_compiling() and context.is_recording
+        is_asked = ours is need_marks and is_capturing()
         return (ours if is_asked or _is_ours() else theirs)(*args, **kwargs)
 
     return replacing_attribute(owner, name, either)

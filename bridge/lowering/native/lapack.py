@@ -16,6 +16,7 @@ from bridge import hlo
 from bridge import kernels as k
 from bridge.adapters.torch import linked_function
 from bridge.hlo import Spec, Tensor
+from bridge.hlo.shapes import matrix_transpose
 from bridge.ir.dtypes import numpy_dtype
 from bridge.kernels.control import call_address
 from bridge.kernels.process import Global, eager_float_mode, float_mode
@@ -90,6 +91,7 @@ def _call(base: str, *arguments: Any) -> list[Tensor]:
     """Call a routine, and return its arrays but for those to work in.
 
     A `Tensor` is a batch of arrays that it may overwrite, a `Spec` is one result, and an int or a letter is a constant.
+    LAPACK reads a matrix by columns, so callers transpose it.
     """
     first = next(x for x in arguments if isinstance(x, Tensor))
     batch, position = first.shape[:-2], 4 * _BASES.index(base) + list(_PREFIXES).index(first.dtype)
@@ -116,11 +118,6 @@ def _call(base: str, *arguments: Any) -> list[Tensor]:
 
 
 _INFO = Spec((), torch.int32)
-
-
-def _flipped(x: Tensor) -> Tensor:
-    """Between rows and LAPACK's columns."""
-    return hlo.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def _for_each_matrix(flag: Tensor, x: Tensor) -> Tensor:
@@ -150,8 +147,8 @@ def _side(a: Tensor) -> int:
 
 
 def cholesky(a: Tensor) -> list[Tensor]:
-    factor, info = _call("potrf", "L", _side(a), _flipped(a), a.shape[-2], _INFO)
-    return [_lower(_flipped(factor)), info]
+    factor, info = _call("potrf", "L", _side(a), matrix_transpose(a), a.shape[-2], _INFO)
+    return [_lower(matrix_transpose(factor)), info]
 
 
 def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, unit: bool) -> list[Tensor] | None:
@@ -165,23 +162,29 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, unit: bool) -> list[T
 
 def lu(a: Tensor) -> list[Tensor]:
     rows, columns = a.shape[-2:]
-    factors, pivots, info = _call("getrf", rows, columns, _flipped(a), rows, Spec((_side(a),), torch.int32), _INFO)
-    return [_flipped(factors), pivots, info]
+    factors, pivots, info = _call(
+        "getrf", rows, columns, matrix_transpose(a), rows, Spec((_side(a),), torch.int32), _INFO
+    )
+    return [matrix_transpose(factors), pivots, info]
 
 
 def householder(a: Tensor) -> list[Tensor]:
     rows, columns = a.shape[-2:]
     packed, taus, _ = _call(
-        "geqrf", rows, columns, _flipped(a), rows, Spec((_side(a),), a.dtype), _Work(a.dtype), _INFO
+        "geqrf", rows, columns, matrix_transpose(a), rows, Spec((_side(a),), a.dtype), _Work(a.dtype), _INFO
     )
-    return [_flipped(packed), taus]
+    return [matrix_transpose(packed), taus]
 
 
 def householder_product(a: Tensor, taus: Tensor) -> list[Tensor] | None:
     *batch, rows, columns = a.type.shape
     if (taus.shape[:-1], taus.dtype) != (tuple(batch), a.dtype) or not rows >= columns >= taus.type.shape[-1]:
         return None
-    return [_flipped(_call("orgqr", rows, columns, taus.shape[-1], _flipped(a), rows, taus, _Work(a.dtype), _INFO)[0])]
+    return [
+        matrix_transpose(
+            _call("orgqr", rows, columns, taus.shape[-1], matrix_transpose(a), rows, taus, _Work(a.dtype), _INFO)[0]
+        )
+    ]
 
 
 @_iterative
@@ -189,9 +192,9 @@ def _eigh(a: Tensor, *, vectors: bool) -> list[Tensor]:
     real, size = a.dtype.to_real(), _side(a)
     work = _Work(a.dtype), *[_Work(real)] * a.dtype.is_complex, _Work(torch.int32)
     basis, values, info = _call(
-        "syevd", "V" if vectors else "N", "L", size, _flipped(a), a.shape[-2], Spec((size,), real), *work, _INFO
+        "syevd", "V" if vectors else "N", "L", size, matrix_transpose(a), a.shape[-2], Spec((size,), real), *work, _INFO
     )
-    return [values, *[_flipped(basis)] * vectors, info]
+    return [values, *[matrix_transpose(basis)] * vectors, info]
 
 
 def eigh(a: Tensor, *, vectors: bool) -> list[Tensor]:
@@ -208,11 +211,11 @@ def svd(a: Tensor, *, full: bool, vectors: bool) -> list[Tensor]:
     _, values, u, vh, info = _call(
         "gesdd",
         ("A" if full else "S") if vectors else "N",
-        *(rows, columns, _flipped(a), rows, Spec((size,), real)),
+        *(rows, columns, matrix_transpose(a), rows, Spec((size,), real)),
         *(Spec(left, a.dtype), left[1], Spec(right, a.dtype), right[1]),
         *(_Work(a.dtype), *real_work, _Work(torch.int32, 8 * size), _INFO),
     )
-    return [_flipped(u), values, _flipped(vh), info] if vectors else [values, info]
+    return [matrix_transpose(u), values, matrix_transpose(vh), info] if vectors else [values, info]
 
 
 @_iterative
@@ -221,8 +224,10 @@ def _eig(a: Tensor) -> list[Tensor]:
     values = [Spec((size,), a.dtype)] * (1 if a.dtype.is_complex else 2)
     bases = Spec((1,), a.dtype), 1, Spec((size, size), a.dtype), size
     work = _Work(a.dtype), *[_Work(a.dtype.to_real(), 2 * size)] * a.dtype.is_complex
-    _, *parts, _, basis, info = _call("geev", "N", "V", size, _flipped(a), a.shape[-2], *values, *bases, *work, _INFO)
-    basis = _flipped(basis)
+    _, *parts, _, basis, info = _call(
+        "geev", "N", "V", size, matrix_transpose(a), a.shape[-2], *values, *bases, *work, _INFO
+    )
+    basis = matrix_transpose(basis)
     if a.dtype.is_complex:
         return [*parts, basis, info]
     # A pair of conjugate vectors is stored as its real part and then its imaginary one.

@@ -11,6 +11,7 @@ import torch
 from bridge import hlo
 from bridge.errors import BridgeError
 from bridge.hlo import Shape, Spec, Tensor
+from bridge.hlo.shapes import matrix_transpose
 from bridge.ir.dtypes import numpy_dtype
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.routines import routine
@@ -61,12 +62,8 @@ def _routine(
     return routine(name, functools.partial(_mapped, function, operands[0].shape[:-2], out), *operands, **constants)
 
 
-def _transposed(x: Tensor) -> Tensor:
-    return hlo.transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
-
-
 def _adjoint(x: Tensor) -> Tensor:
-    return hlo.conjugate(_transposed(x))
+    return hlo.conjugate(matrix_transpose(x))
 
 
 def _identity(out: Spec) -> Tensor:
@@ -91,10 +88,10 @@ def _solve_triangular(out: Spec, a: Tensor, b: Tensor, *, upper: bool, left: boo
     batch = out.shape[:-2]
     a, b = hlo.full((*batch, *a.shape[-2:]), a, out.dtype), spread(b, out)
     if not left:
-        a, b, upper = _transposed(a), _transposed(b), not upper
+        a, b, upper = matrix_transpose(a), matrix_transpose(b), not upper
     solve = functools.partial(algorithms.solve_triangular, upper=upper, unit=unitriangular)
     (x,) = _routine("solve_triangular", solve, [Spec(b.shape, b.dtype)], a, b, upper=upper, unit=unitriangular)
-    return x if left else _transposed(x)
+    return x if left else matrix_transpose(x)
 
 
 @rule(aten.linalg_lu_factor_ex.default)
