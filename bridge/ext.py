@@ -14,13 +14,13 @@ from bridge.autodiff.rules import (
 )
 from bridge.autodiff.scopes import Scope
 from bridge.autodiff.tape import Reversal, reverse_branches
-from bridge.capture.context import is_capturing
+from bridge.capture.context import CapturePass, is_capturing
 from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
 from bridge.capture.guards.monitor import unwatched
 from bridge.capture.modes.counters import exact_value
 from bridge.capture.modes.recording import call_op
-from bridge.errors import bridge_error_like, hide_frames, user_line, warn
+from bridge.errors import SourceLine, bridge_error_like, hide_frames, user_line, warn
 from bridge.graph.deferred.packing import Run
 from bridge.graph.nodes import GraphBuilder, Rewriter, all_nodes, example, outputs, placeholders
 from bridge.graph.regions import RegionCall, RegionOp, region_call, register_region_op, trip_count
@@ -31,9 +31,9 @@ from bridge.ir.passes import Pass, register_pass
 from bridge.ir.walk import blocks, main_function, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
 from bridge.lowering.routes import Target
+from bridge.ops.commands import register_drawer, register_reader
 from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
-from bridge.ops.drawings import register_drawer
 from bridge.ops.effects import check, random_bits, random_uniform
 from bridge.ops.irdl_files import load_irdl
 from bridge.ops.linearity import is_branch
@@ -46,6 +46,7 @@ from bridge.regions.declared import region_op
 from bridge.runtime.folding import evaluate
 from bridge.runtime.memory import format_bytes, require_memory
 from bridge.support.files import write_atomically
+from bridge.targets.protocol import register_target
 
 Role, find_roles = Activity, analyze_activity  # The released names.
 
@@ -83,6 +84,7 @@ ESSENTIALS = tuple(__all__)
 # Advanced: FX graphs, gradients of opaque types, region ops, meshes, export formats and messages.
 __all__ += [
     "Activity",
+    "CapturePass",
     "GraphBuilder",
     "OpaqueGradient",
     "OpaqueOperand",
@@ -93,6 +95,7 @@ __all__ += [
     "Role",
     "Run",
     "Scope",
+    "SourceLine",
     "all_nodes",
     "analyze_activity",
     "bind",
@@ -128,7 +131,9 @@ __all__ += [
     "register_drawer",
     "register_gradient",
     "register_opaque_gradient",
+    "register_reader",
     "register_region_op",
+    "register_target",
     "rehearse",
     "require_memory",
     "reverse_branches",

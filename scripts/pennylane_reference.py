@@ -35,6 +35,7 @@ NAMES = {
     "rzz": "IsingZZ",
     "iswap": "ISWAP",
     "single_excitation": "SingleExcitation",
+    "double_excitation": "DoubleExcitation",
 }
 QUBITS = 4
 
@@ -45,14 +46,14 @@ def _pairs(array: Any) -> Any:
 
 def _step(rng: random.Random, name: str) -> dict[str, Any]:
     kind = getattr(qml, NAMES[name])
-    *wires, spare = rng.sample(range(QUBITS), kind.num_wires + 1)
+    order = rng.sample(range(QUBITS), QUBITS)
     angles = [round(rng.uniform(-4, 4), 3) for _ in range(kind.num_params)]
     return {
         "name": name,
         "angles": angles,
-        "wires": wires,
+        "wires": order[: kind.num_wires],
         "adjoint": rng.random() < 0.3,
-        "controls": [spare] * (rng.random() < 0.3),
+        "controls": order[kind.num_wires :][: rng.random() < 0.3],
     }
 
 

@@ -89,6 +89,7 @@ class Exported:
         self._target: Target | None = None
         self._stages = Stages(captured, options.pipeline(), options.keep_whole, hybrid)
         if hybrid is not None:
+            options.refuse_capture_passes()
             if options.patterns:
                 raise BridgeError("a pattern needs the captured graph, which IR has not", fix="apply it on export")
             self._stages.module("hybrid")

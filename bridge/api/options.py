@@ -8,12 +8,13 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import fx
 
+from bridge.capture.context import CapturePass, context
 from bridge.capture.module_operands import noting_operands
 from bridge.errors import BridgeError
 from bridge.graph.nodes import print_graph
@@ -31,7 +32,7 @@ from bridge.support.files import write_atomically
 class Options:
     """The keyword arguments of `export` and `compile`. Pickles name this class, so a new field needs a default."""
 
-    passes: Sequence[Pass | Pattern | str] = ()
+    passes: Sequence[Pass | Pattern | CapturePass | str] = ()
     """Patterns for the captured graph, and passes to run on the hybrid IR before the dialects' own."""
     optimize: bool = True
     """Whether to run the dialects' optimizations."""
@@ -56,7 +57,7 @@ class Options:
             raise BridgeError(f"there is no option {', '.join(sorted(unknown))}", fix=f"use {', '.join(known)}")
         options = Options(**given)  # type: ignore[arg-type]
         is_list = isinstance(options.passes, list | tuple)
-        if not is_list or not all(isinstance(step, Pass | Pattern | str) for step in options.passes):
+        if not is_list or not all(isinstance(step, Pass | Pattern | CapturePass | str) for step in options.passes):
             raise BridgeError(
                 "passes must be a list of passes or their names",
                 fix="make one with @bridge.register_pass or bridge.pattern",
@@ -73,16 +74,32 @@ class Options:
         """Those of `passes` that work on the captured graph."""
         return [step for step in self.passes if isinstance(step, Pattern)]
 
-    def capturing(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which a capture notes what these options need."""
-        if self.keep_whole and self.composite_operands == "signature":
-            return noting_operands(functools.partial(keeps_module, self.keep_whole))
-        return contextlib.nullcontext()
+    @property
+    def capture_passes(self) -> list[CapturePass]:
+        """Those of `passes` that work while the program is captured."""
+        return [step for step in self.passes if isinstance(step, CapturePass)]
+
+    @contextlib.contextmanager
+    def capturing(self, program: object) -> Iterator[None]:
+        """A context in which a capture notes and adds what these options need."""
+        if isinstance(program, fx.GraphModule):
+            self.refuse_capture_passes()
+        with context.using(passes=self.capture_passes), contextlib.ExitStack() as stack:
+            if self.keep_whole and self.composite_operands == "signature":
+                stack.enter_context(noting_operands(functools.partial(keeps_module, self.keep_whole)))
+            for step in self.capture_passes:
+                stack.enter_context(step.capturing())
+            yield
+
+    def refuse_capture_passes(self) -> None:
+        """Raise `BridgeError` if there is one, for a program that has been captured already."""
+        for step in self.capture_passes:
+            raise BridgeError(f"{step.name} needs the program's Python", fix="apply it when the function is exported")
 
     def pipeline(self) -> Pipeline:
         """The MLIR passes that these options ask for."""
         observe = dumping_into(Path(self.dump_dir)) if self.dump_dir is not None else None
-        passes = tuple(step for step in self.passes if not isinstance(step, Pattern))
+        passes = tuple(step for step in self.passes if isinstance(step, Pass | str))
         return Pipeline(passes, self.optimize, self.allow_custom_calls, observe, self.dumping_graphs)
 
     def dumping_graphs(self) -> contextlib.AbstractContextManager[None]:

@@ -75,6 +75,7 @@ def export(
         raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")
     with mlir_context(), chosen.dumping_graphs():
         if isinstance(f, torch.export.ExportedProgram):
+            chosen.refuse_capture_passes()
             if chosen.dynamic_shapes is not None:
                 raise BridgeError("an ExportedProgram has its sizes already", fix="give dynamic_shapes to torch.export")
             if not takes_dynamic_numbers(f):
@@ -86,7 +87,7 @@ def export(
             options["dynamic_shapes"] = dynamic_shapes_of(f, args, kwargs)
             return export(f.module(), args, kwargs, **options)
         require_callable(f)
-        with capturing_on_host((args, kwargs)), chosen.capturing():
+        with capturing_on_host((args, kwargs)), chosen.capturing(f):
             captured = capture(f, *with_tensors(args, kwargs or {}), dynamic_shapes=chosen.dynamic_shapes)
         return export_checked(captured, chosen)
 

@@ -103,7 +103,7 @@ class Specializer:
         return found._replace(entry=entry, key=key)
 
     def _trace(self, call: Call, floats: Sequence[VaryingFloat] = (), **how: Any) -> Trace:
-        with capturing_on_host(call.tensors), self._options.capturing():
+        with capturing_on_host(call.tensors), self._options.capturing(self._function):
             traced = trace(self._function, call.args, call.kwargs, floats=floats, **how)
             if traced.captured.depends_on_strides and odd_strides(call.tensors) and not any(how.values()):
                 traced = trace(self._function, call.args, call.kwargs, floats=floats, keep_strides=True)

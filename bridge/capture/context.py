@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,6 +77,7 @@ class CaptureContext(threading.local):
     """The fake that stands for each real tensor of a closure, a global or an attribute, by that tensor's id."""
     monitor: Any = None
     """The `Monitor` that notes which Python state the program can name."""
+    passes: Sequence[CapturePass] = ()
     blocks: list[Any] | None = None
     """The blocks of deferred calls in all the graphs, if some may stay in them to be packed."""
     graphs: tuple[fx.Graph, ...] = ()
@@ -101,6 +102,17 @@ class CaptureContext(threading.local):
 
 
 context = CaptureContext()
+
+
+@dataclasses.dataclass(frozen=True)
+class CapturePass:
+    """An entry for `passes=` that works while the program is captured, so gradients and guards cover what it adds."""
+
+    name: str
+    capturing: Callable[[], contextlib.AbstractContextManager[None]]
+    """Gives the context in which the program runs."""
+    state: object = None
+    """What that reads. It counts as part of the program: it is guarded, and its tensors are weights."""
 
 
 def is_capturing() -> bool:

@@ -28,8 +28,8 @@ from bridge.errors import BridgeError
 from bridge.ir.context import mlir_context
 from bridge.ir.dtypes import NOT_IN_NUMPY, describe, to_numpy
 from bridge.ir.passes import Pass, run_passes
+from bridge.ops.commands import drawers, readers
 from bridge.ops.dialects import import_installed
-from bridge.ops.drawings import drawers
 from bridge.ops.parsing import parse_module
 from bridge.ops.spelling import print_exact
 from bridge.saving.archive import is_saved_program
@@ -54,6 +54,14 @@ def _prepare(arguments: argparse.Namespace) -> list[Any]:
     return pytree.tree_leaves([find_program(name) if re.fullmatch(r"[^{(]+:[\w.]+", name) else name for name in passes])
 
 
+def _reader(name: str) -> Any:
+    """What reads a dialect's kind of file; None for the name of a Python program."""
+    if re.search(r":[\w.]+$", name) and not os.path.isfile(name):
+        return None
+    import_installed()
+    return readers.get(Path(name).suffix.lower())
+
+
 def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, list[torch.Tensor]]:
     """The program, and a tensor for each input that was given."""
     options = {
@@ -75,8 +83,13 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, lis
         program = sources.parse(read_text(arguments.program), file=arguments.program, **options)
     elif arguments.program.lower().endswith(".pt2"):
         program = read_archive(arguments.program)
+    elif reader := _reader(arguments.program):
+        text = read_text(arguments.program, fix="save the circuit as UTF-8 text")
+        program = sources.export(*reader(text, arguments.program, arguments.shots), **options)
     else:
         program = find_program(arguments.program)
+    if arguments.shots is not None and not _reader(arguments.program):
+        raise BridgeError("--shots is for a file of a circuit", fix="have the program itself repeat, with qu.shots")
     if isinstance(program, Bundle) != bool(arguments.entry) or (
         arguments.entry and arguments.entry not in program.entries
     ):

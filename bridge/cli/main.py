@@ -15,7 +15,7 @@ from typing import Any
 from bridge.cli.progress import reporting
 from bridge.errors import BridgeError, BridgeWarning, hide_frames, is_user_file
 
-_PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file or a saved program (.hlob)"
+_PROGRAM = "file.py:name, package.module:name, a .pt2 archive, a .mlir file, a saved program (.hlob), .qasm or .stim"
 _STAGES = "fx, hybrid (the default), optimized, runtime, kernels, stablehlo, linalg, irdl, torch, or a dialect's"
 _INPUTS = "for each argument: a type (f32[4,8], f32[batch,8]), a value (0.3, 0.3:f64, [1,2]) or a .npy file"
 
@@ -50,6 +50,7 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
         help="their order, for a module",
     )
     parser.add_argument("--entry", metavar="NAME", help="which program of a bundle")
+    parser.add_argument("--shots", metavar="N", type=int, help="run a .qasm or .stim file N times, and sum up its bits")
     parser.add_argument("--no-optimize", action="store_true", help="skip the dialects' optimizations")
     parser.add_argument("--allow-custom-calls", action="store_true", help="let StableHLO alone call back to PyTorch")
 
@@ -93,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = _add_command(commands, "run", "compile a program, run it and print its results")
     _add_program(run)
-    run.add_argument("--target", default="cpu", help="cpu (the default), xla or cuda")
+    run.add_argument("--target", default="cpu", help="cpu (the default), xla, cuda or stim")
     run.add_argument("--seed", type=int, help="seed the random draws, and the inputs that are given as types")
     _add_passes(run)
 

@@ -23,11 +23,11 @@ import torch
 from bridge.api.compiled import CompiledFunction, CompiledModule
 from bridge.errors import BridgeError, SourceLine, raising_line, summary
 
-_FORMS = "name a program as file.py:name, package.module:name, file.pt2, file.mlir or file.hlob"
+_FORMS = "name a program as file.py:name, package.module:name, file.pt2, file.mlir, file.hlob or file.qasm"
 
 
-def read_text(path: str) -> str:
-    """The text of a file of IR, or of standard input for `-`."""
+def read_text(path: str, fix: str = "give the text that `hlo-bridge export` prints") -> str:
+    """The text of a file, or of standard input for `-`."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # What PowerShell's `>` writes.
@@ -35,9 +35,9 @@ def read_text(path: str) -> str:
     except OSError as error:
         raise BridgeError(f"cannot read {path}: {error.strerror}", fix="check the path") from None
     except UnicodeDecodeError:
-        raise BridgeError(f"{path} is not UTF-8 text", fix="give the text that `hlo-bridge export` prints") from None
+        raise BridgeError(f"{path} is not UTF-8 text", fix=fix) from None
     if not text.strip():
-        raise BridgeError(f"{path} is empty", fix="give the text that `hlo-bridge export` prints")
+        raise BridgeError(f"{path} is empty", fix=fix)
     return text
 
 

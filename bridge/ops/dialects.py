@@ -79,9 +79,11 @@ def is_registered(name: str) -> bool:
 
 
 def dialect_stages() -> dict[str, Dialect]:
-    """The stages that the installed dialects add, each with its dialect."""
+    """The stages that the dialects add, each with its dialect. A user's own wins over a later one of ours."""
     import_installed()
-    return {stage: dialect for dialect in _dialects.values() for stage in dialect.stages}
+    shipped = {x.name for x in importlib.metadata.entry_points(group=ENTRY_POINTS) if x.module.startswith("dialects.")}
+    ours_first = sorted(_dialects.values(), key=lambda dialect: dialect.name not in shipped)
+    return {stage: dialect for dialect in ours_first for stage in dialect.stages}
 
 
 def graph_rewrites() -> dict[str, Callable[[fx.Graph], None]]:

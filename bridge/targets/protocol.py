@@ -10,6 +10,7 @@ from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
 from bridge.lowering.stages import Stages
 from bridge.lowering.table import rules
+from bridge.ops.dialects import import_installed
 from bridge.runtime.executable import Executable
 
 Shapes = Sequence[Sequence[int]]
@@ -48,6 +49,11 @@ named_targets: dict[str, Callable[[], object]] = {}
 """For each name that `target=` takes, a function that gives the target, or any value that resolves to it."""
 
 
+def register_target(name: str, make: Callable[[], object]) -> None:
+    """Let `target=name` and `--target name` stand for `make()`, such as a dialect's `Target`."""
+    named_targets[name] = make
+
+
 @functools.singledispatch
 def resolve_target(target: object) -> Target:
     """The `Target` for a value of `target=`. Raises `BridgeError` if there is none, or it cannot run on this machine.
@@ -56,6 +62,8 @@ def resolve_target(target: object) -> Target:
     """
     if isinstance(target, Target):
         return target
+    if isinstance(target, str) and target not in named_targets:
+        import_installed()
     if isinstance(target, str) and target in named_targets:
         return resolve_target(named_targets[target]())
     raise BridgeError(f"there is no target {target!r}", fix=f"use one of {', '.join(named_targets)}")

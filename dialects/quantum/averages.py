@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 
 import bridge
 from bridge import BridgeError, ext
-from dialects.quantum import functions
-from dialects.quantum.ir import validation
+from dialects.quantum import functions, noise
+from dialects.quantum.arguments import call, is_recorded, require
+from dialects.quantum.ir import ops, validation
 from dialects.quantum.ir.definition import DEFINED, is_random
 from dialects.quantum.ir.register import Layout
 
@@ -22,11 +24,7 @@ _USE_SHOTS = "estimate the mean with qu.average(fn, shots=...)"
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def _require(holds: Tensor, cause: str) -> None:
-    if functions.is_recorded():
-        torch.ops.bridge.check(holds, None, f"{cause}; {_USE_SHOTS}", "RuntimeError")
-    elif not holds:
-        raise BridgeError(cause, fix=_USE_SHOTS)
+_require = functools.partial(require, fix=_USE_SHOTS, error=RuntimeError)
 
 
 class _Run:
@@ -43,18 +41,19 @@ class _Run:
         self.weight.mul_(chance / chance.detach())
         return bit
 
-    def measure(self, q: Tensor, wire: Any, reset: bool) -> tuple[Tensor, Tensor]:
+    def measure(self, q: Tensor, wire: Any, reset: bool, error: Tensor | None) -> tuple[Tensor, Tensor]:
         if Layout.of(q).batch:
             raise BridgeError("average cannot measure a register with a batch", fix="put torch.vmap around the average")
-        least, chances = 2 * validation.min_probability(Layout.of(q)), functions.probs(q, [wire]).double()
+        least, chances = 2 * validation.min_probability(Layout.of(q)), call(ops.probs, q, [wire]).double()
         bit = self.choose(chances, least)
         # An impossible outcome adds nothing to the first derivative, but would to the second. That is then NaN.
         least_likely = torch.minimum(chances[0], chances[1])
         is_missed = least_likely <= least
         self.weight.mul_(torch.where(is_missed, least_likely - least_likely.detach(), 1.0) ** 1.5 + is_missed)
         ry, turn = functions.GATE_FUNCTIONS["ry"], math.pi * bit.double()
-        q, _ = functions.measure(ry(q, -turn, wire), wire, postselect=0)
-        return q if reset else ry(q, turn, wire), bit
+        q, _ = functions.measure(noise.noiseless(lambda q: ry(q, -turn, wire), q), wire, postselect=0)
+        read = bit if error is None else bit ^ self.choose(torch.stack([1 - error, error]).double(), least)
+        return q if reset else noise.noiseless(lambda q: ry(q, turn, wire), q), read
 
     def results(self, function: Callable[[], Any]) -> Any:
         with functions.measuring_by(self.measure):
@@ -115,7 +114,7 @@ def _exact_mean(function: Callable[[], Any]) -> Any:
 
     zero = torch.zeros((), dtype=torch.int64)
     start = zero, torch.zeros(MAX_BRANCHES, dtype=torch.bool), zero.clone(), None
-    if functions.is_recorded():
+    if is_recorded():
         model = ext.rehearse(lambda: add_branch(start)[3], on_op=_refuse_draws)
         empty = ext.pytree.tree_map(lambda result: torch.zeros(result.shape, dtype=result.dtype), model)
         return bridge.while_loop(lambda carry: (carry[0] == 0) | (carry[2] > 0), add_branch, (*start[:3], empty))[3]

@@ -5,145 +5,68 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import operator
 import string
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeGuard, TypeVar
 
-import numpy as np
 import torch
 
 import bridge
 from bridge import BridgeError, GradientWarning, ext
+from dialects.quantum import noise
+from dialects.quantum.arguments import (
+    Angle,
+    Register,
+    Wire,
+    Wires,
+    call,
+    consuming,
+    fixed_wires,
+    integer,
+    is_eager,
+    is_recorded,
+    mark_consumed,
+    mark_fresh,
+    optional_wires,
+    require,
+    require_unconsumed,
+    tensor_of,
+    unconsumed,
+    wire_list,
+)
+from dialects.quantum.information import density_matrix
 from dialects.quantum.ir import ops, validation
-from dialects.quantum.ir.definition import check_arguments, run_eagerly
+from dialects.quantum.ir.definition import check_arguments
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.records import Gate
-from dialects.quantum.ir.register import REUSE_FIX, Layout
-from dialects.quantum.reference import eager, kernels, tape  # noqa: F401  Importing `kernels` gives the ops theirs.
+from dialects.quantum.ir.register import Layout
+from dialects.quantum.observables import MAX_EXPANDED_WIRES, Hermitian, Observable, pauli_terms
+from dialects.quantum.reference import eager, tape
 
-Register: TypeAlias = torch.Tensor
-Wire: TypeAlias = int | torch.Tensor
-Wires: TypeAlias = Wire | Iterable[Wire]
-Angle: TypeAlias = float | torch.Tensor
-Observable: TypeAlias = str | Sequence[tuple[str, Any]]
-
-_CONSUMED = "_consumed_by"
-
-
-def _is_eager(q: object) -> bool:
-    return not torch.compiler.is_dynamo_compiling() and type(q) is torch.Tensor and not ext.is_tracing()
-
-
-def is_recorded() -> bool:
-    """Whether tensors have no values: in a trace, or in the rehearsal of a region."""
-    return ext.is_capturing() or ext.is_tracing()
-
-
-def _mark_consumed(q: Register, consumer: str) -> None:
-    where = ext.user_line()
-    setattr(q, _CONSUMED, f"quantum.{consumer}" + (f" on line {where.line}" if where else ""))
-
-
-def _require_unconsumed(q: Register) -> None:
-    if hasattr(q, _CONSUMED):
-        raise BridgeError(f"this register is used again after {getattr(q, _CONSUMED)} consumed it", fix=REUSE_FIX)
-
-
-def _unconsumed(q: Any, consumer: str | None = None) -> Register:
-    """Return `q` after checking, in eager, that no op has consumed it. With `consumer`, mark it as consumed."""
-    if not isinstance(q, torch.Tensor):
-        fix = "unpack it, as in `q, bit = qu.measure(q, 0)`" if isinstance(q, tuple) else "pass the register first"
-        raise BridgeError(f"a {type(q).__name__} is not a register", fix=fix)
-    if _is_eager(q):
-        _require_unconsumed(q)
-        if consumer:
-            _mark_consumed(q, consumer)
-    return q
-
-
-def _call(op: Any, q: Register, *args: Any) -> Any:
-    """Call an op on `q`. `torch.func` and forward mode cannot see into a custom op, so they get its formula."""
-    if _is_eager(q) and ext.is_transforming():
-        return run_eagerly(op, ext.bind(op, (q, *args), {}))
-    return op(q, *args)
+Function = TypeVar("Function", bound=Callable[..., Register])
 
 
 def _readout(op: Any, q: Register, *args: Any) -> torch.Tensor:
-    return _call(op, _unconsumed(q), *args)
+    return call(op, unconsumed(q), *args)
 
 
 def _drawn(op: Any, q: Register, shots: int, wires: Wires | None) -> torch.Tensor:
-    result = _readout(op, q, _integer(shots, "the number of shots"), _optional_wires(wires))
-    if _is_eager(q) and q.requires_grad and torch.is_grad_enabled():
+    result = _readout(op, q, integer(shots, "the number of shots"), optional_wires(wires))
+    if is_eager(q) and q.requires_grad and torch.is_grad_enabled():
         ext.warn(validation.NO_GRADIENT_OF_DRAWS, GradientWarning)
     return result
 
 
-def _consuming(op: Any, q: Register, *args: Any) -> Any:
-    """Call an op, and mark `q` as consumed by it."""
-    if isinstance(q, torch.Tensor) and not _is_eager(q):
-        return ext.call_op(op, q, *args)
-    _unconsumed(q)
-    name = op.name().partition("::")[2]
-    if tape.is_open() and name in ops.UNITARIES:
-        tape.record(name, ext.bind(op, (q, *args), {}))  # Here, above autograd, the angles keep their history.
-        result = q.clone()
-    else:
-        result = _call(op, q, *args)
-    _unconsumed(q, name)
-    return result
-
-
-def _integer(number: Any, role: str) -> Any:
-    if type(number) is int:
-        return number
-    if isinstance(number, torch.Tensor):
-        if number.numel() == 1 and not (number.dtype.is_floating_point or number.dtype.is_complex):
-            return number.to(torch.int64).item() if number.dtype == torch.bool else number.item()
-    elif isinstance(number, (int, torch.SymInt)):
-        return number
-    elif hasattr(number, "__index__"):
-        return operator.index(number)
-    raise BridgeError(f"{role} must be one integer, not {number!r}", fix="pass an int or a 0-d integer tensor")
-
-
-def wire_list(wires: Any) -> list[Any]:
-    """One wire or several as a list of integers, symbolic where they are known only at run time."""
-    is_one = wires.ndim == 0 if isinstance(wires, torch.Tensor) else not isinstance(wires, Iterable)
-    return [_integer(wire, "a wire") for wire in ([wires] if is_one else wires)]
-
-
-def _optional_wires(wires: Wires | None) -> list[Any] | None:
-    return None if wires is None else wire_list(wires)
-
-
-def _tensor(values: Any, role: str, dtype: torch.dtype) -> torch.Tensor:
-    if isinstance(values, torch.Tensor):
-        return ext.exact_value(values)
-    if isinstance(values, np.floating):
-        values = float(values)
-    if isinstance(values, (int, float, torch.SymInt, torch.SymFloat)):
-        return torch.scalar_tensor(values, dtype=dtype)  # type: ignore[arg-type]
-    if isinstance(values, (list, tuple)) and any(torch.is_tensor(leaf) for leaf in ext.pytree.tree_leaves(values)):
-        parts = [_tensor(value, role, dtype) for value in values]
-        return torch.stack(torch.broadcast_tensors(*parts), -1) if dtype is torch.float64 else torch.stack(parts)
-    try:
-        return torch.tensor(values, dtype=dtype if isinstance(values, (list, tuple)) else None)
-    except (TypeError, ValueError, RuntimeError):
-        kind = "numbers" if dtype.is_complex else "real numbers"
-        raise BridgeError(f"{role} cannot be {values!r}", fix=f"pass {kind} or a tensor") from None
-
-
-def alloc(n: int, *, batch: int | None = None, dtype: torch.dtype = torch.complex128) -> Register:
-    """Return a register of `n` qubits in the zero state.
+def alloc(n: int, *, batch: int | None = None, dtype: torch.dtype = torch.complex128, mixed: bool = False) -> Register:
+    """Return a register of `n` qubits in the zero state. A `mixed` one is a density matrix, on which noise is exact.
 
     With a `batch`, every result has that size in front, and so may every angle. `dtype` is `torch.complex128` or
     `torch.complex64`. Raises a `BridgeError` for any other, for a size below 1, or if the state does not fit in memory.
     """
-    size = None if batch is None else _integer(batch, "the batch size")
-    return ops.alloc(_integer(n, "the number of qubits"), size, None if dtype is torch.complex128 else dtype)
+    size = None if batch is None else integer(batch, "the batch size")
+    op = ops.alloc_mixed if mixed else ops.alloc
+    return mark_fresh(op(integer(n, "the number of qubits"), size, None if dtype is torch.complex128 else dtype))
 
 
 def _gate_docstring(gate: Gate, wires: Sequence[str]) -> str:
@@ -176,46 +99,79 @@ def _gate_function(gate: Gate) -> Callable[..., Register]:
             if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
                 raise BridgeError(f"{name} takes (q, {', '.join(names)})", fix="pass each of those once")
             args = (*args, *(kwargs[key] for key in names[len(args) :]))
-        angles = [_tensor(angle, "an angle", torch.float64) for angle in args[:count]]
-        wires = [_integer(wire, "a wire") for wire in args[count:]]
-        if not _is_eager(q) or tape.is_open() or not q.is_cpu:
-            return _consuming(op, q, *angles, wires)
+        angles = [tensor_of(angle, "an angle", torch.float64) for angle in args[:count]]
+        wires = [integer(wire, "a wire") for wire in args[count:]]
+        if not is_eager(q) or tape.is_open() or not q.is_cpu:
+            return consuming(op, q, *angles, wires)
         # Autograd follows the formula itself. PyTorch's dispatch of a custom op would take longer than the gate.
-        _require_unconsumed(q)
+        require_unconsumed(q)
         _check_gate(op, tuple(wires), *[(x.shape, x.dtype) for x in (q, *angles)])
         result = eager.gate(gate, q, wires, (), False, **dict(zip(gate.angles, angles, strict=True)))
-        _mark_consumed(q, name)
+        mark_consumed(q, name)
         return result
 
     apply.__name__ = apply.__qualname__ = name
     apply.__module__, apply.__doc__ = __package__, _gate_docstring(gate, names[count:])
     parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in ("q", *names)]
     apply.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return ext.unwatched(apply)
+    return noise.with_noise(name, ext.unwatched(apply), lambda given: given[1 + count :])
 
 
 GATE_FUNCTIONS = {name: _gate_function(gate) for name, gate in GATES.items()}
 
 
+def _noisy(wires_of: Callable[[list[Any]], Any]) -> Callable[[Function], Function]:
+    return lambda gate: noise.with_noise(gate.__name__, gate, wires_of)
+
+
+@_noisy(lambda given: given[3])
 @ext.unwatched
 def pauli_rot(q: Register, angle: Angle, word: str, wires: Wires) -> Register:
     """Apply exp(-i `angle` P / 2), for the Pauli `word` P, and return the next register.
 
     Raises a `BridgeError` unless `word` has one of I, X, Y and Z for each of `wires`.
     """
-    return _consuming(
-        torch.ops.quantum.pauli_rot.default, q, _tensor(angle, "an angle", torch.float64), word, wire_list(wires)
+    return consuming(
+        torch.ops.quantum.pauli_rot.default, q, tensor_of(angle, "an angle", torch.float64), word, wire_list(wires)
     )
 
 
+@_noisy(lambda given: [*wire_list(given[2]), *wire_list(given[3])])
+@ext.unwatched
+def fermionic_excitation(q: Register, angle: Angle, occupied: Wires, virtual: Wires) -> Register:
+    """Move one or two electrons, with the signs of the Jordan-Wigner strings, and return the next register.
+
+    It applies exp(`angle` (T - T†) / 2), where T annihilates `occupied` in order and then creates `virtual` in order.
+    Those are PennyLane's `FermionicSingleExcitation` and `FermionicDoubleExcitation`. Raises a `BridgeError` unless
+    both lists have one wire, or both have two.
+    """
+    full, empty = fixed_wires(occupied, "fermionic_excitation"), fixed_wires(virtual, "fermionic_excitation")
+    if len(full) != len(empty) or len(full) not in (1, 2):
+        raise BridgeError(f"an excitation cannot take {len(full)} wires to {len(empty)}", fix="give 1 or 2 of each")
+    validation.wires(Layout.of(unconsumed(q)), moved := [*full, *empty])
+    # Each operator has a minus for every electron on a lower wire.
+    minuses = sum(other < wire for k, wire in enumerate(moved) for other in full[k:] + empty[: max(k - len(full), 0)])
+    string = [wire for wire in range(max(moved)) if wire not in moved and sum(x > wire for x in moved) % 2]
+    word = "".join(letter * len(full) for letter in ("+-" if minuses % 2 else "-+")) + "Z" * len(string)
+    op = torch.ops.quantum.fermionic_excitation.default
+    return consuming(op, q, tensor_of(angle, "an angle", torch.float64), word, [*moved, *string])
+
+
+def barrier(q: Register, wires: Wires | None = None) -> Register:
+    """Return the next register, unchanged. No pass merges or cancels gates across this, and OpenQASM keeps it."""
+    listed = wire_list(range(Layout.of(unconsumed(q)).qubits) if wires is None else wires)
+    return consuming(torch.ops.quantum.barrier.default, q, listed)
+
+
+@_noisy(lambda given: given[2])
 def unitary(q: Register, matrix: Any, wires: Wires) -> Register:
     """Apply `matrix` to at most 12 `wires`, and return the next register.
 
     The first wire is the most significant bit of the matrix's indices. A matrix that is not unitary raises a
     `BridgeError` that is also a `ValueError`.
     """
-    return _consuming(
-        torch.ops.quantum.unitary.default, q, _tensor(matrix, "a matrix", torch.complex128), wire_list(wires)
+    return consuming(
+        torch.ops.quantum.unitary.default, q, tensor_of(matrix, "a matrix", torch.complex128), wire_list(wires)
     )
 
 
@@ -224,7 +180,7 @@ def prepare(q: Register, amplitudes: Any, wires: Wires) -> Register:
 
     Raises a `BridgeError` that is also a `ValueError` unless the wires are in the zero state and the norm is 1.
     """
-    return _consuming(ops.prepare, q, _tensor(amplitudes, "amplitudes", torch.complex128), wire_list(wires))
+    return consuming(ops.prepare, q, tensor_of(amplitudes, "amplitudes", torch.complex128), wire_list(wires))
 
 
 class _Measuring(threading.local):
@@ -237,7 +193,7 @@ _measuring = _Measuring()
 
 @contextlib.contextmanager
 def measuring_by(instead: Callable[..., tuple[Register, torch.Tensor]]) -> Iterator[None]:
-    """Have `instead(q, wire, reset)` make the random measurements of the enclosed code, but not in compiled calls."""
+    """Have `instead(q, wire, reset, error)` make the enclosed code's random measurements, but not in compiled calls."""
     outer = _measuring.instead, _measuring.is_capturing
     _measuring.instead, _measuring.is_capturing = instead, ext.is_capturing()
     try:
@@ -254,47 +210,84 @@ def measure(
     The outcome is random, or else `postselect`, which raises a `BridgeError` if it is impossible. `reset` then clears
     the wire. Outcomes are bools, so their parity is `a ^ b`, and `a + b` is `or`.
     """
+    error = noise.readout_error() if postselect is None else None
     if postselect is None and _measuring.instead is not None:
         if torch.compiler.is_dynamo_compiling():
             raise BridgeError("average cannot measure inside torch.cond", fix="use `if`, or bridge.cond")
         if _measuring.is_capturing == ext.is_capturing():
-            return _measuring.instead(_unconsumed(q), _integer(w, "a wire"), reset)
+            return _measuring.instead(unconsumed(q), integer(w, "a wire"), reset, error)
     outcome = None if postselect is None else int(postselect)
-    return _consuming(ops.measure, q, _integer(w, "a wire"), reset, outcome)
+    q, bit = consuming(ops.measure, q, integer(w, "a wire"), reset, outcome)
+    return q, bit if error is None else ops.misread(bit, error.detach())
 
 
 def reset(q: Register, w: Wire) -> Register:
-    """Measure the wire `w`, forget the outcome, clear the wire, and return the next register."""
+    """Measure the wire `w`, forget the outcome, clear the wire, and return the next register.
+
+    On a mixed register nothing is drawn: the result is the mixture of both outcomes.
+    """
+    if Layout.of(unconsumed(q)).is_mixed:
+        return noise.kraus(q, [[[1, 0], [0, 0]], [[0, 1], [0, 0]]], w)
     return measure(q, w, reset=True)[0]
 
 
-def _terms(obs: Observable) -> tuple[torch.Tensor | None, list[str]]:
-    if isinstance(obs, str):
-        return None, [obs]
-    terms = list(obs) if isinstance(obs, Iterable) else [obs]
-    if not all(isinstance(term, (tuple, list)) and len(term) == 2 and isinstance(term[0], str) for term in terms):
-        raise BridgeError(
-            "that is not an observable", fix='give a Pauli word such as "IZZ", or a list of (word, coefficient)'
-        )
-    return _tensor([term[1] for term in terms], "the coefficients", torch.float64), [term[0] for term in terms]
+def _moments(q: Register, obs: Hermitian) -> tuple[torch.Tensor, torch.Tensor]:
+    """The means of a matrix and of its square."""
+    reduced = density_matrix(q, obs.wires)
+    product = obs.matrix @ reduced.to(obs.matrix.dtype)
+    return product.real.diagonal(0, -2, -1).sum(-1).to(q.dtype), (product * obs.matrix.mT).real.sum((-2, -1)).to(
+        q.dtype
+    )
+
+
+def _is_large(obs: Observable) -> TypeGuard[Hermitian]:
+    return isinstance(obs, Hermitian) and len(obs.wires) > MAX_EXPANDED_WIRES
+
+
+def _terms(q: Register, obs: Observable) -> tuple[torch.Tensor | None, list[str]]:
+    layout = Layout.of(unconsumed(q))
+    if isinstance(obs, Hermitian):
+        validation.wires(layout, obs.wires)
+    return pauli_terms(obs, layout.qubits)
 
 
 def expval(q: Register, obs: Observable, *, shots: int | None = None) -> torch.Tensor:
-    """Return the expectation value of `obs`: a Pauli word over all wires, or a list of `(word, coefficient)`.
+    """Return the expectation value of `obs`: a Pauli word, a list of `(word, coefficient)`, or a `hermitian`.
 
-    With `shots`, it is an estimate from that many samples of each word. Any other `obs` raises a `BridgeError`.
+    A word has a letter for every wire. With `shots`, it is an estimate from that many samples of each set of
+    `group_terms`. Any other `obs` raises a `BridgeError`.
     """
-    return _readout(ops.expval, q, *_terms(obs), shots)
+    error = noise.readout_error()
+    if _is_large(obs) and shots is None and error is None:
+        return _moments(q, obs)[0]
+    coefficients, words = _terms(q, obs)
+    if error is not None:
+        damping = torch.stack([_contrast(error) ** count for count in range(len(words[0]) + 1)])
+        damping = damping[[len(word) - word.count("I") for word in words]]
+        coefficients = damping if coefficients is None else coefficients * damping
+    return _readout(ops.expval if shots is None or len(words) == 1 else ops.estimate, q, coefficients, words, shots)
+
+
+def _contrast(error: torch.Tensor) -> torch.Tensor:
+    """The factor by which a readout error shrinks ⟨Z⟩."""
+    require((error >= 0) & (error <= 1), validation.NOT_A_PROBABILITY, "correct the noise model's readout")
+    return 1 - 2 * error.double()
 
 
 def expval_z(q: Register, wires: Wires | None = None, *, shots: int | None = None) -> torch.Tensor:
     """Return ⟨Z⟩ of each of `wires`, or of every wire. With `shots`, estimate them from that many samples."""
-    return _readout(ops.expval_z, q, wire_list(range(Layout.of(q).qubits) if wires is None else wires), shots)
+    means = _readout(ops.expval_z, q, wire_list(range(Layout.of(q).qubits) if wires is None else wires), shots)
+    return means if (error := noise.readout_error()) is None else means * _contrast(error)
 
 
 def var(q: Register, obs: Observable) -> torch.Tensor:
     """Return the variance of `obs`, an observable as for `expval`."""
-    return _readout(ops.var, q, *_terms(obs))
+    if noise.readout_error() is not None:
+        raise BridgeError("var has no readout error", fix="compute it from expval, or from samples")
+    if _is_large(obs):
+        mean, square = _moments(q, obs)
+        return square - mean * mean
+    return _readout(ops.var, q, *_terms(q, obs))
 
 
 def probs(q: Register, wires: Wires | None = None, *, shots: int | None = None) -> torch.Tensor:
@@ -302,11 +295,18 @@ def probs(q: Register, wires: Wires | None = None, *, shots: int | None = None) 
 
     With `shots`, they are the frequencies in that many samples.
     """
-    return _readout(ops.probs, q, _optional_wires(wires), shots)
+    chances = _readout(ops.probs, q, optional_wires(wires), shots)
+    if (error := noise.readout_error()) is not None:
+        contrast = _contrast(error)
+        for _ in range(chances.shape[-1].bit_length() - 1):  # Each turn blurs the first bit, and makes it the last.
+            zero, one = chances.chunk(2, -1)
+            mean, half = (zero + one) / 2, (zero - one) / 2 * contrast
+            chances = torch.stack([mean + half, mean - half], -1).flatten(-2)
+    return chances
 
 
 def state(q: Register) -> torch.Tensor:
-    """Return the register's complex amplitudes. Wire 0 is the most significant bit of an index."""
+    """Return a pure register's complex amplitudes. Wire 0 is the most significant bit of an index."""
     return _readout(ops.state, q)
 
 
@@ -315,20 +315,26 @@ def sample(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
 
     The register does not collapse. The result has no gradient.
     """
-    return _drawn(ops.sample, q, shots, wires)
+    bits = _drawn(ops.sample, q, shots, wires)
+    return bits if (error := noise.readout_error()) is None else ops.misread(bits.bool(), error.detach()).long()
 
 
 def counts(q: Register, shots: int, wires: Wires | None = None) -> torch.Tensor:
     """Return how often each outcome comes up in `shots` samples, in the order of `probs`. It has no gradient."""
-    return _drawn(ops.counts, q, shots, wires)
+    if noise.readout_error() is None:
+        return _drawn(ops.counts, q, shots, wires)
+    bits = sample(q, shots, wires)
+    outcomes = (bits << torch.arange(bits.shape[-1] - 1, -1, -1)).sum(-1)
+    zeros = outcomes.new_zeros(*outcomes.shape[:-1], validation.outcomes(bits.shape[-1]))
+    return zeros.scatter_add(-1, outcomes, torch.ones_like(outcomes))
 
 
 def _modified(fn: Callable[..., Register], controls: Wires, is_adjoint: bool) -> Callable[..., Register]:
     def run(q: Register, *args: Any, **kwargs: Any) -> Register:
         wires = wire_list(controls)
-        if _is_eager(_unconsumed(q, "ctrl" if wires else "adjoint")):
-            return tape.modified(lambda stand_in: _unconsumed(fn(stand_in, *args, **kwargs)), q, wires, is_adjoint)
-        return ops.end_modified(_unconsumed(fn(ops.begin_modified(q), *args, **kwargs)), wires, is_adjoint)
+        if is_eager(unconsumed(q, "ctrl" if wires else "adjoint")):
+            return tape.modified(lambda stand_in: unconsumed(fn(stand_in, *args, **kwargs)), q, wires, is_adjoint)
+        return ops.end_modified(unconsumed(fn(ops.begin_modified(q), *args, **kwargs)), wires, is_adjoint)
 
     return run
 

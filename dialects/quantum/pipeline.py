@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch import fx
 
 from bridge import ext
 from bridge.ext import ir
-from dialects.quantum.formats import catalyst, qasm
+from dialects.quantum import importers, noise
+from dialects.quantum.devices import Stim
+from dialects.quantum.formats import catalyst, qasm, qasm2
 from dialects.quantum.gradients import (
     adjoint,  # noqa: F401  Imports enter rules.
     parameter_shift,
@@ -25,6 +29,9 @@ from dialects.quantum.transforms.outcome_sums import warn_of_sums
 
 methods.METHODS.append(STATEVECTOR)
 batching.register_rules()
+ext.register_reader(".qasm", functools.partial(importers.as_program, importers.from_qasm))
+ext.register_reader(".stim", functools.partial(importers.as_program, importers.from_stim))
+ext.register_target("stim", Stim)
 
 
 @ext.register_pass("quantum-to-stablehlo")
@@ -40,6 +47,7 @@ def to_native(module: ir.Operation) -> None:
 
 
 def _rewrite_graph(graph: fx.Graph) -> None:
+    noise.require_noise_applied(graph)
     mark_shots(graph)
     modifiers.resolve(graph)
     warn_of_sums(graph)
@@ -53,7 +61,7 @@ ext.register_dialect(
     lower_native=[to_native],
     gradient_methods={"parameter-shift": parameter_shift.apply_shift_rule},
     rewrite_graph=_rewrite_graph,
-    stages={"qasm": qasm.write, "catalyst": catalyst.write},
+    stages={"qasm": qasm.write, "qasm2": qasm2.write, "catalyst": catalyst.write},
     run_ops=pack.RUN_OPS,
     pack_run=pack.pack_run,
     check_runnable=methods.require_memory,

@@ -72,6 +72,8 @@ class Monitor:
         self._outer_compile = dynamo_compile()
         with without_function_modes():
             self.snapshot = Snapshot(program, reads, self._reached)
+            for step in context.passes:
+                self._add_root(("import", step.name), step.state)
 
     def _reached(self, value: Any) -> None:
         self._unassumed.append(value)

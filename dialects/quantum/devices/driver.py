@@ -15,7 +15,8 @@ import torch
 
 from bridge import BridgeError
 from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.records import Call
+from dialects.quantum.ir.grouping import commuting_groups, turns_to_z
+from dialects.quantum.ir.records import Call, on
 from dialects.quantum.transforms.decompose import decomposed
 
 Tensor = torch.Tensor
@@ -60,6 +61,11 @@ def _answer(values: Any, shape: Sequence[int], method: str, *, is_bits: bool = F
     return torch.from_numpy(array.astype(np.int64 if is_bits else np.float64))
 
 
+def _run(device: Any, calls: Sequence[Call]) -> None:
+    for part in (part for call in calls for part in decomposed(call, frozenset(device.gates))):
+        device.gate(part.name, part.wires, part.angles)
+
+
 @torch.library.custom_op("quantum_device::allocate", mutates_args=())
 def allocate(seed: Tensor, key: int, qubits: int) -> Tensor:
     with _holding(key, None) as device:
@@ -83,9 +89,33 @@ def apply(register: Tensor, wires: Tensor, angles: Tensor, key: int, names: str)
 def measure(register: Tensor, wire: Tensor, key: int, reset: bool) -> tuple[Tensor, Tensor]:
     with _holding(key, register) as device:
         bit = _answer(device.measure(int(wire)), (), "measure", is_bits=True).bool()
-        for call in decomposed(Call("x", (int(wire),)), frozenset(device.gates)) if reset and bit else ():
-            device.gate(call.name, call.wires, call.angles)
+        _run(device, [on("x", int(wire))] if reset and bit else [])
     return register.clone(), bit
+
+
+@torch.library.custom_op("quantum_device::error", mutates_args=())
+def error(register: Tensor, wires: Tensor, term: Tensor, key: int, words: str) -> Tensor:
+    """The one of `words` that a Pauli channel drew."""
+    with _holding(key, register) as device:
+        letters = zip(words.split()[int(term)], wires.tolist(), strict=True)
+        _run(device, [on(letter.lower(), wire) for letter, wire in letters if letter != "I"])
+    return register.clone()
+
+
+@torch.library.custom_op("quantum_device::estimate", mutates_args=())
+def estimate(register: Tensor, key: int, words: str, shots: int) -> Tensor:
+    """The mean of each word, from one set of samples for those that agree on every wire."""
+    listed = tuple(words.split())
+    means = torch.ones(len(listed), dtype=torch.float64)
+    with _holding(key, register) as device:
+        for basis, members in commuting_groups(listed):
+            if wires := tuple(wire for wire, letter in enumerate(basis) if letter != "I"):
+                _run(device, turns := [call for wire in wires for call in turns_to_z(basis[wire], wire)])
+                signs = 1.0 - 2 * _answer(device.sample(wires, shots), [shots, len(wires)], "sample", is_bits=True)
+                _run(device, [call.inverse() for call in reversed(turns)])
+                for k in members:
+                    means[k] = signs[:, [listed[k][wire] != "I" for wire in wires]].double().prod(1).mean()
+    return means
 
 
 @torch.library.custom_op("quantum_device::expval", mutates_args=())
@@ -117,6 +147,8 @@ allocate.register_fake(lambda seed, key, qubits: seed.new_empty(()))
 apply.register_fake(lambda register, wires, angles, key, names: register.new_empty(()))
 measure.register_fake(lambda register, wire, key, reset: (register.new_empty(()), wire.new_empty((), dtype=torch.bool)))
 expval.register_fake(lambda register, key, words: register.new_empty(len(words.split()), dtype=torch.float64))
+error.register_fake(lambda register, wires, term, key, words: register.new_empty(()))
+estimate.register_fake(lambda register, key, words, shots: register.new_empty(len(words.split()), dtype=torch.float64))
 expval_z.register_fake(lambda register, wires, key: wires.new_empty(wires.shape, dtype=torch.float64))
 probs.register_fake(lambda register, wires, key: wires.new_empty(2 ** len(wires), dtype=torch.float64))
 sample.register_fake(lambda register, wires, key, shots: wires.new_empty((shots, len(wires))))

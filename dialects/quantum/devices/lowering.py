@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,13 @@ import torch
 from bridge import BridgeError, ext, hlo
 from bridge.ext import ir
 from dialects.quantum.devices import driver
+from dialects.quantum.ir.arrays import known_value
+from dialects.quantum.ir.channels import CHANNELS, NOISE_OPS, groups_of
 from dialects.quantum.ir.checks import check_wires
+from dialects.quantum.ir.draws import drawn_term, misread, pauli_mixture, term_weights
 from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.records import Call
+from dialects.quantum.ir.grouping import turns_to_z
+from dialects.quantum.ir.records import Call, on
 from dialects.quantum.ir.register import REGISTER, Layout
 from dialects.quantum.ir.runs import GateOp, gate_runs
 from dialects.quantum.transforms.decompose import decompose_into, decomposed
@@ -22,6 +26,8 @@ _INSTEAD = {
     "state": 'read expval, probs or sample; for gradients, compile with gradient="parameter-shift"',
     "clone": "use one register, as hardware does",
     "var": "compute it from expval",
+    "alloc_mixed": "use a pure register, on which Pauli channels are drawn for each run",
+    **dict.fromkeys(NOISE_OPS, "use Pauli channels, such as depolarize, or the cpu target"),
 }
 
 
@@ -69,7 +75,13 @@ class _Lowering:
             layout = Layout.of_type(op.result.type)
             (handle,) = ext.build_op(driver.allocate, [_handle_type()], ext.random_bits(()), self.key, layout.qubits)
             return [ext.cast(handle.value, op.result.type)]
-        if name not in ("measure", "expval", "expval_z", "probs", "sample", "counts"):
+        if name == "misread":
+            return [misread(**arguments, uniform=ext.random_uniform(arguments["bits"].shape)).value]
+        if name == "barrier":
+            return [op.operands[0]]
+        if name in NOISE_OPS and (mixture := self._mixture(name, arguments)):
+            return self._errors(name, arguments, *mixture)
+        if name not in ("measure", "expval", "estimate", "expval_z", "probs", "sample", "counts"):
             raise self.refusal(name, _INSTEAD.get(name, _INSTEAD["state"]))
         q, layout = arguments["q"], Layout.of_type(arguments["q"].type)
         handle = hlo.Tensor(ext.cast(q.value, _handle_type()))
@@ -78,27 +90,52 @@ class _Lowering:
         if name == "measure":
             handle, bit = self._measure(handle, arguments)
             return [ext.cast(handle.value, q.type), bit.value]
-        if name == "expval":
+        if "words" in arguments:
             found = self._expval(handle, arguments)
         else:
             found = self._over_wires(name, handle, _vector(wires, torch.int64), arguments["shots"])
         return [hlo.convert(found, ext.torch_dtype(op.result.type.element_type)).value]
 
+    def _mixture(self, name: str, arguments: dict[str, Any]) -> tuple[Sequence[str], hlo.Tensor] | None:
+        if name in CHANNELS:
+            words = CHANNELS[name].words
+            return (words, term_weights(name, arguments["probability"])) if words else None
+        found = pauli_mixture(known_value(arguments["matrices"].value))
+        return found and (found[0], hlo.constant(found[1][None]))
+
+    def _require_gates(self, calls: Iterable[Call], title: str) -> None:
+        for call in calls:
+            decomposed(call, frozenset(self.device.gates), title)
+
+    def _errors(self, name: str, arguments: dict[str, Any], words: Sequence[str], chances: Any) -> list[ir.Value]:
+        q, terms = arguments["q"], []
+        handle = hlo.Tensor(ext.cast(q.value, _handle_type()))
+        self._require_gates((on(letter.lower(), 0) for letter in set("".join(words)) - {"I"}), f"an error of {name}")
+        for group in groups_of(name, arguments["wires"]):
+            check_wires(Layout.of_type(q.type), group)
+            terms.append(drawn_term(chances, ext.random_uniform([1])))
+            given = handle, _vector(group, torch.int64), terms[-1], self.key, " ".join(words)
+            (handle,) = ext.build_op(driver.error, [_handle_type()], *given)
+        return [ext.cast(handle.value, q.type), hlo.concatenate(terms).value]
+
     def _measure(self, handle: hlo.Tensor, arguments: dict[str, Any]) -> list[hlo.Tensor]:
         if arguments["postselect"] is not None:
             raise self.refusal("postselect", "return the outcome, and discard the runs that you do not want")
         if arguments["reset"]:
-            decomposed(Call("x", (0,)), frozenset(self.device.gates), "the X of a reset")
+            self._require_gates([on("x", 0)], "the X of a reset")
         types, wire = [handle.type, hlo.tensor_type((), torch.bool)], hlo.as_tensor(arguments["wire"], torch.int64)
         return ext.build_op(driver.measure, types, handle, wire, self.key, arguments["reset"])
 
     def _expval(self, handle: hlo.Tensor, arguments: dict[str, Any]) -> hlo.Tensor:
-        if arguments["shots"] is not None:
-            raise self.refusal("expval with shots", "turn the wires to the Z basis, and use sample or expval_z")
-        self._require("expval", "expval")
-        words, weights = arguments["words"], arguments["coefficients"]
-        kind = hlo.tensor_type([len(words)], torch.float64)
-        (terms,) = ext.build_op(driver.expval, [kind], handle, self.key, " ".join(words))
+        words, weights, shots = arguments["words"], arguments["coefficients"], arguments["shots"]
+        given = [hlo.tensor_type([len(words)], torch.float64)], handle, self.key, " ".join(words)
+        if shots is None:
+            self._require("expval", "expval")
+            (terms,) = ext.build_op(driver.expval, *given)
+        else:
+            self._require("sample", "expval with shots")
+            self._require_gates((call for x in set("".join(words)) for call in turns_to_z(x, 0)), "a change of basis")
+            (terms,) = ext.build_op(driver.estimate, *given, shots)
         return hlo.reduce("add", terms if weights is None else terms * hlo.convert(weights, torch.float64), [0])
 
     def _over_wires(self, name: str, handle: hlo.Tensor, wires: hlo.Tensor, shots: int | None) -> hlo.Tensor:

@@ -9,9 +9,12 @@ from typing import Any
 from bridge import ext, hlo
 from bridge.ext import ir
 from dialects.quantum.ir.calls import aliases, calls_of
-from dialects.quantum.ir.gates import GATES, UNITARY_OPS
+from dialects.quantum.ir.channels import CHANNELS, NOISE_OPS, groups_of
+from dialects.quantum.ir.gates import GATES, UNITARY_OPS, WORD_GATES
 from dialects.quantum.ir.records import CONTROL, CROSS, NOT
 from dialects.quantum.ir.register import REGISTER, Layout
+
+_LABELS = {"expval": "⟨H⟩", "estimate": "⟨H⟩", "expval_z": "⟨Z⟩", "barrier": "░", "entries": "density"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +53,8 @@ def _number(value: ir.Value) -> Any:
     return known.item() if known is not None and known.size == 1 else None
 
 
-def _angle(angle: hlo.Tensor) -> str:
-    return "θ" if (known := _number(angle.value)) is None else f"{known:.3g}"
+def _angle(angle: hlo.Tensor, unknown: str = "θ") -> str:
+    return unknown if (known := _number(angle.value)) is None else f"{known:.3g}"
 
 
 def _gate_labels(name: str, arguments: dict[str, Any]) -> list[str]:
@@ -59,8 +62,9 @@ def _gate_labels(name: str, arguments: dict[str, Any]) -> list[str]:
     dagger, count = "†" * arguments["adjoint"], len(arguments["wires"])
     if name == "unitary":
         return [f"U{dagger}"] * count
-    if name == "pauli_rot":
-        return [f"R{arguments['word']}{dagger}({_angle(arguments['angle'])})"] * count
+    if name in WORD_GATES:
+        suffix = f"{dagger}({_angle(arguments['angle'])})"
+        return [label + suffix * (label != "Z") for label in WORD_GATES[name].labels(arguments["word"])]
     # X under a control is drawn as CNOT is.
     gate, shown = GATES[name], GATES[aliases(*calls_of(name, arguments))[-1].name]
     label = shown.label or shown.name.upper()
@@ -133,6 +137,8 @@ class _Reader:
         self.circuit.symbols += [Symbol(marks, gate)] if marks else []
 
     def _quantum(self, op: ir.Operation, name: str, arguments: dict[str, Any]) -> None:
+        if name == "misread" and op.operands[0] in self.bits:
+            self.bits[op.result] = f"{self.bits[op.operands[0]]}~"
         if "q" not in arguments or arguments["q"].value not in self.registers:
             if len(op.results) and ext.opaque_kind(op.results[0].type) is REGISTER:
                 self._new_rows(op.results[0])
@@ -143,16 +149,20 @@ class _Reader:
         if name in UNITARY_OPS:
             labels = [CONTROL] * len(arguments["controls"]) + _gate_labels(name, arguments)
             self._add(rows, [*arguments["controls"], *arguments["wires"]], labels, name)
+        elif name in NOISE_OPS:
+            label = f"{CHANNELS[name].label}({_angle(arguments['probability'], 'p')})" if name in CHANNELS else "Kraus"
+            for group in groups_of(name, arguments["wires"]):
+                self._add(rows, group, [label] * len(group))
         elif name == "measure":
-            self.bits[op.results[1]] = bit = f"m{len(set(self.bits.values()))}"
+            self.bits[op.results[1]] = bit = f"m{len({bit.rstrip('~') for bit in self.bits.values()})}"
             chosen = "" if arguments["postselect"] is None else f"={arguments['postselect']}"
             self._add(rows, [arguments["wire"]], [f"M→{bit}{chosen}" + " |0⟩" * arguments["reset"]])
         elif len(words := arguments.get("words", ())) == 1:
             letters = {wire: letter for wire, letter in enumerate(words[0]) if letter != "I"}
-            self._add(rows, list(letters), [f"⟨{x}⟩" if name == "expval" else f"var {x}" for x in letters.values()])
+            self._add(rows, list(letters), [f"⟨{x}⟩" if name != "var" else f"var {x}" for x in letters.values()])
         elif name != "clone":
             wires = arguments.get("wires") or range(len(rows))
-            self._add(rows, wires, [{"expval": "⟨H⟩", "expval_z": "⟨Z⟩"}.get(name, name)] * len(wires))
+            self._add(rows, wires, [_LABELS.get(name, name)] * len(wires))
 
 
 def read_circuit(module: ir.Operation) -> Circuit:

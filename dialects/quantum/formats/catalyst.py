@@ -14,6 +14,7 @@ from bridge.ext import ir
 from dialects.quantum.formats.foreign import ForeignOps
 from dialects.quantum.ir import validation
 from dialects.quantum.ir.calls import angle_names, calls_of, expand
+from dialects.quantum.ir.channels import NOISE_OPS
 from dialects.quantum.ir.checks import Wire, check_isometry, check_wires
 from dialects.quantum.ir.gates import GATES, UNITARY_OPS
 from dialects.quantum.ir.records import Call
@@ -24,7 +25,7 @@ DEVICE = (
     '["liblightning_qubit_catalyst.so", "LightningSimulator", '
     "\"{'mcmc': False, 'num_burnin': 0, 'kernel_name': None}\"]"
 )
-_READOUTS = ("expval", "var", "expval_z", "probs", "state", "sample", "counts")
+_READOUTS = ("expval", "estimate", "var", "expval_z", "probs", "state", "sample", "counts")
 _OBSERVABLES = {"I": "Identity", "X": "PauliX", "Y": "PauliY", "Z": "PauliZ"}
 _STRING_OR_REGISTER = re.compile(r'("(?:[^"\\\n]|\\.)*")|!quantum\.register<[^<>]*<f\d+>>')
 _BIT = "!quantum.bit"
@@ -218,12 +219,14 @@ class _Register:
 def _rewritten(op: ir.Operation, name: str, ops: ForeignOps) -> list[ir.Value]:
     arguments: dict[str, Any] = ext.arguments_of(op)
     q = _Register(ops, arguments.pop("q").value)
+    if name == "barrier":
+        return [q.value]
     wires = [arguments["wire"]] if name == "measure" else arguments.get("wires") or ()
     check_wires(q.layout, [*arguments.get("controls", ()), *wires])
     if name in _READOUTS:
         kind = op.result.type
-        if name in ("expval", "var"):
-            found = q.moment(name, arguments["words"], arguments["coefficients"])
+        if "words" in arguments:
+            found = q.moment("var" if name == "var" else "expval", arguments["words"], arguments["coefficients"])
         else:
             found = q.over_wires(name, arguments.get("wires"), kind.shape)
         q.give_back(op)
@@ -257,13 +260,15 @@ def _require_expressible(op: ir.Operation, alloc: ir.Operation, block: ir.Block)
         # Catalyst's op would clear the other wires.
         if ext.producer(op.operands[0]) != alloc or op.block != block:
             raise _refusal("prepare after another op", "prepare once, right after alloc")
+    elif name in ("alloc_mixed", "misread", *NOISE_OPS):
+        raise _refusal(name, "export the circuit without its noise, on a pure register")
     elif op.name == "bridge.draw":
         raise _refusal("random numbers other than measurements", "draw them outside, and pass them in")
     elif op.name.startswith("scf.") and not _holds_register(op.results):
         if any(_holds_register(inner.results) for inner in ext.walk(op)):
             raise _refusal("a branch or a loop that changes the register and drops it", "return the register too")
     elif not op.name.startswith(("stablehlo.", "tensor.", "scf.", "arith.index_cast", "func.return", "bridge.check")):
-        if name not in (*UNITARY_OPS, "measure", *_READOUTS):
+        if name not in (*UNITARY_OPS, "barrier", "measure", *_READOUTS):
             raise _refusal(op.name, "give it a rule with @bridge.register_lowering, or compute it outside")
     elif op.name == "stablehlo.custom_call":
         raise _refusal("a custom call", "write that op in torch ops")

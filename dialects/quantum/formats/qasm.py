@@ -23,21 +23,24 @@ from dialects.quantum.formats.qasm_expressions import (
     scalar,
     to_text,
 )
-from dialects.quantum.ir import validation
+from dialects.quantum.ir import arrays, validation
 from dialects.quantum.ir.calls import calls_of
-from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.records import on
+from dialects.quantum.ir.channels import NOISE_OPS
+from dialects.quantum.ir.gates import NAMED_GATES, UNITARY_OPS
+from dialects.quantum.ir.grouping import turns_to_z
+from dialects.quantum.ir.records import Call
 from dialects.quantum.ir.register import Layout
 from dialects.quantum.transforms.elide_clones import elide_clones
+from dialects.quantum.transforms.synthesis import require_zero_state, synthesize
 
 MAX_STEPS, MAX_INPUTS = 2_000_000, 100_000
 _MAX_EXPRESSION_LENGTH = 4000  # Text doubles wherever a value is used twice, so longer ones go into variables.
-_READOUTS = ("expval", "var", "expval_z", "probs", "sample", "counts")
+_READOUTS = ("expval", "estimate", "var", "expval_z", "probs", "sample", "counts")
 _INSTEAD = {
     "state": "return probs, sample, counts or expval",
     "clone": "use one register, as hardware does",
-    "unitary": "write the matrix as gates",
-    "prepare": "prepare the state with gates",
+    "alloc_mixed": "export the circuit on a pure register",
+    **dict.fromkeys((*NOISE_OPS, "misread"), "export the circuit without its noise"),
 }
 
 
@@ -65,8 +68,8 @@ def _only_fed_by_measuring(value: ir.Value, block: ir.Block) -> bool:
 
 
 class _Writer:
-    def __init__(self, is_bound: bool) -> None:
-        self.out = QasmBuilder()
+    def __init__(self, out: QasmBuilder, is_bound: bool) -> None:
+        self.out = out
         self.values: dict[ir.Value, Any] = {}
         self.layout: Layout | None = None
         self.bases: dict[int, str] = {}
@@ -111,11 +114,11 @@ class _Writer:
         ):
             what = "random numbers other than measurements" if op.name == "bridge.draw" else op.name
             raise NotExpressibleError(what, "compute that outside, and pass it in")
-        if (result := expressions.constant(op)) is not None or (result := expressions.moved(op, operands)) is not None:
+        if (result := expressions.moved(op, operands)) is not None:
             return [result]
         used = {v: self.values[v] for inner in (op, *ext.walk(op)) for v in inner.operands if v in self.values}
         if all(isinstance(x, np.ndarray) and is_known(x) for x in used.values()):
-            return ext.evaluate(op, used)
+            return arrays.folded(op, used)
         if op.name == "stablehlo.select":
             return [mapped(lambda *xs: self._select(kind_of(op.result.type), *xs), *operands)]
         return [mapped(lambda x: self._short(x, op.result.type), expressions.computed(op, operands))]
@@ -142,12 +145,13 @@ class _Writer:
     def _quantum(self, op: ir.Operation, name: str) -> Sequence[Any]:
         if name == "alloc":
             return self._alloc(op)
-        if name not in (*GATES, "pauli_rot", "measure", *_READOUTS):
+        if name not in (*UNITARY_OPS, "prepare", "barrier", "measure", *_READOUTS):
             raise NotExpressibleError(name, _INSTEAD.get(name, "export the forward program"))
         assert self.layout is not None
         arguments = ext.pytree.tree_map_only(hlo.Tensor, self._element, ext.arguments_of(op))
         if name == "measure" or arguments.get("wires") is not None:
-            wires = [arguments["wire"]] if name == "measure" else [*arguments.get("controls", ()), *arguments["wires"]]
+            wires = [arguments["wire"]] if name == "measure" else list(arguments["wires"])
+            wires += arguments.get("controls", ()) if name != "barrier" else ()
             validation.wires(self.layout, wires)
         if name in _READOUTS:
             return [self._readout(name, arguments)]
@@ -155,8 +159,18 @@ class _Writer:
             raise NotExpressibleError(f"{name} after a readout, which would collapse the register", "read out last")
         if name == "measure":
             return [None, self._measure(op, arguments["wire"], arguments["reset"], arguments["postselect"])]
-        self.out.gates(calls_of(name, arguments))
+        if name == "barrier":
+            self.out.statement(f"barrier {', '.join(map(self.out.qubit, arguments['wires']))};")
+        else:
+            self.out.gates(calls_of(name, arguments) if name in NAMED_GATES else self._synthesized(op, name, arguments))
         return [None]
+
+    def _synthesized(self, op: ir.Operation, name: str, arguments: dict[str, Any]) -> list[Call]:
+        if not is_known(given := self.values[op.operands[1]]):
+            raise NotExpressibleError(f"{name} with numbers that are known only at run time")
+        if name == "prepare":
+            require_zero_state(op)
+        return synthesize(name, given.astype(complex) if given.dtype == object else given, arguments, is_exact=True)
 
     def _element(self, x: hlo.Tensor) -> Any:
         values = self.values[x.value]
@@ -172,17 +186,16 @@ class _Writer:
         self.layout = Layout.of_type(op.result.type)
         if self.layout.batch:
             raise NotExpressibleError("a batch of registers", "export one member of the batch")
-        self.out.declarations.append(f"qubit[{self.layout.qubits}] {self.out.register};")
-        self.out.lines.append(f"reset {self.out.register};")  # The language leaves new qubits undefined.
+        self.out.allocate(self.layout.qubits)
         return [None]
 
     def _measure(self, op: ir.Operation, wire: Any, reset: bool, postselect: int | None) -> np.ndarray:
         if postselect is not None:
             raise NotExpressibleError("postselect", "return the outcome, and discard the shots that you do not want")
         bit = self.bits.get(op.results[1]) or self.out.variable("bit")
-        self.out.lines.append(f"{bit.text} = measure {self.out.qubit(wire)};")
+        self.out.measure(wire, bit.text)
         if reset:
-            self.out.lines.append(f"reset {self.out.qubit(wire)};")
+            self.out.statement(f"reset {self.out.qubit(wire)};")
         return scalar(bit)
 
     def _readout(self, name: str, arguments: dict[str, Any]) -> _Readout:
@@ -201,24 +214,27 @@ class _Writer:
         for wire, letter in wanted:
             if self.bases.setdefault(wire, letter) != letter:
                 cause = f"{name} that reads wire {wire} as both {self.bases[wire]} and {letter}"
-                raise NotExpressibleError(cause, "export one program for each group of words that agree on every wire")
+                raise NotExpressibleError(
+                    cause, "export one program for each group of words, as qu.group_terms gives them"
+                )
         self.has_readout = True
         shots = f", {arguments['shots']} shots" if arguments.get("shots") else ""
-        return _Readout(name, f"{name} of {subject}{shots}")
+        return _Readout(name, f"{name.replace('estimate', 'expval')} of {subject}{shots}")
 
     def finish(self, results: Sequence[Any]) -> str:
         if self.bases:
             assert self.layout is not None
-            bits = self.out.declare(f"bit[{self.layout.qubits}]", "readout").text
+            bits = self.out.readout_bits(self.layout.qubits)
             for wire, letter in sorted(self.bases.items()):
-                self.out.gates({"X": [on("h", wire)], "Y": [on("s", wire).inverse(), on("h", wire)]}.get(letter, ()))
-                self.out.lines.append(f"{bits}[{wire}] = measure {self.out.qubit(wire)};")
+                self.out.gates(turns_to_z(letter, wire))
+                self.out.measure(wire, f"{bits}[{wire}]")
+        comments = []
         for position, result in enumerate(results):
             if not isinstance(result, _Readout):
                 shown = (x.text if isinstance(x, Expression) else str(x) for x in result.flat)
                 result = _Readout("", ", ".join(shown))
-            self.out.lines.append(f"// result {position}: {result.description}")
-        return str(self.out)
+            comments.append(f"result {position}: {result.description}")
+        return self.out.finish(comments)
 
     def _variables(self, value: ir.Value) -> Any:
         """An array of new variables; None for a register."""
@@ -372,10 +388,10 @@ def _inputs(out: QasmBuilder, argument: ir.Value) -> np.ndarray:
     return names
 
 
-def write(module: ir.Operation) -> str:
+def write(module: ir.Operation, out: QasmBuilder | None = None) -> str:
     elide_clones.rewrite(module)
     block = _body(ext.main_function(module))
     if sum(math.prod(argument.type.shape) for argument in block.arguments) > MAX_INPUTS:
         raise BridgeError(f"the program has over {MAX_INPUTS} numbers as inputs", fix=expressions.BIND)
-    writer = _Writer(is_bound=not len(block.arguments))
+    writer = _Writer(out or QasmBuilder(), is_bound=not len(block.arguments))
     return writer.finish(writer.block(block, [_inputs(writer.out, argument) for argument in block.arguments]))

@@ -83,7 +83,7 @@ class QasmBuilder:
     def __init__(self) -> None:
         self.declarations: list[str] = []
         """All are global, since Qiskit reads no others."""
-        self.lines: list[str] = []
+        self.lines: list[Any] = []
         self._names: list[str] = []
         self._taken = set(_RESERVED)
         self.register = self.name("q")
@@ -128,6 +128,19 @@ class QasmBuilder:
     def qubit(self, wire: Any) -> str:
         return f"{self.register}[{to_text(wire)}]"
 
+    def statement(self, text: str) -> None:
+        self.lines.append(text)
+
+    def allocate(self, qubits: int) -> None:
+        self.declarations.append(f"qubit[{qubits}] {self.register};")
+        self.statement(f"reset {self.register};")  # The language leaves new qubits undefined.
+
+    def readout_bits(self, count: int) -> str:
+        return self.declare(f"bit[{count}]", "readout").text
+
+    def measure(self, wire: Any, bit: str) -> None:
+        self.statement(f"{bit} = measure {self.qubit(wire)};")
+
     def gates(self, calls: Sequence[Call]) -> None:
         for call in _in_standard_gates(calls):
             count, qubits = len(call.controls), ", ".join(map(self.qubit, (*call.controls, *call.wires)))
@@ -144,6 +157,8 @@ class QasmBuilder:
     def loop(self, heading: str, body: list[str]) -> None:
         self.lines += _block(heading, body)
 
-    def __str__(self) -> str:
-        parts = (["OPENQASM 3.0;", 'include "stdgates.inc";'], self.declarations, self.lines)
+    def finish(self, comments: Sequence[str]) -> str:
+        """The whole text, with these comments last."""
+        lines = [*self.lines, *(f"// {comment}" for comment in comments)]
+        parts = (["OPENQASM 3.0;", 'include "stdgates.inc";'], self.declarations, lines)
         return "\n".join("".join(f"{line}\n" for line in part) for part in parts)

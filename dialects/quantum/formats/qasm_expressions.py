@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge import BridgeError, ext, hlo
+from bridge import BridgeError, ext
 from bridge.ext import ir
+from dialects.quantum.ir import arrays
 
 BOOL, INT, FLOAT = "bool", "int[64]", "float[64]"
 BIND = "give the values with .bind(...) or --bind, which folds the classical part away, or compute this outside"
@@ -78,8 +79,8 @@ def is_known(array: np.ndarray) -> bool:
     return array.dtype != object or not any(isinstance(element, Expression) for element in array.flat)
 
 
-def mapped(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype=object)
+def mapped(function: Callable[..., Any], *operands: np.ndarray) -> np.ndarray:
+    return np.asarray(np.frompyfunc(function, len(operands), 1)(*operands), dtype=object)
 
 
 def _apply(name: str, kind: str, *operands: Any) -> Expression:
@@ -92,45 +93,11 @@ def cast(array: np.ndarray, given: str, wanted: str) -> np.ndarray:
     return mapped(lambda x: Expression(_CASTS[given, wanted].format(to_text(x))), array)
 
 
-def _window(x: np.ndarray, starts: Sequence[np.ndarray], sizes: Sequence[int]) -> tuple[slice, ...]:
-    if not all(map(is_known, starts)):
-        raise NotExpressibleError("an index into a tensor that is known only at run time")
-    firsts = [min(max(int(start), 0), n - size) for start, n, size in zip(starts, x.shape, sizes, strict=True)]
-    return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
-
-
 def moved(op: ir.Operation, operands: Sequence[Any]) -> np.ndarray | None:
     """The result of an op that only moves elements about; None for any other."""
-
-    def numbers(key: str) -> list[int]:
-        return list(op.attributes[key])
-
-    match op.name.removeprefix("stablehlo."), operands:
-        case ("reshape" | "tensor.from_elements", [x]):
-            return x.reshape(op.result.type.shape)
-        case ("tensor.extract" | "arith.index_cast", [x]):
-            return x
-        case ("transpose", [x]):
-            return x.transpose(numbers("permutation"))
-        case ("reverse", [x]):
-            return np.flip(x, tuple(numbers("dimensions"))) if x.ndim else x
-        case ("slice", [x]):
-            return x[(*map(slice, numbers("start_indices"), numbers("limit_indices"), numbers("strides")), ...)]
-        case ("concatenate", parts):
-            return np.concatenate(parts, op.attributes["dimension"].value)
-        case ("broadcast_in_dim", [x]):
-            dims, shape = numbers("broadcast_dimensions"), op.result.type.shape
-            aligned = [x.shape[dims.index(dim)] if dim in dims else 1 for dim in range(len(shape))]
-            return np.broadcast_to(x.transpose(np.argsort(dims)).reshape(aligned), shape)
-        case ("dynamic_slice", [x, *starts]):
-            return x[(*_window(x, starts, numbers("slice_sizes")), ...)]
-        case ("dynamic_update_slice", [x, update, *starts]):
-            result = x.astype(np.result_type(x, update))
-            result[(*_window(x, starts, update.shape), ...)] = update
-            return result
-        case ("select", [choice, a, b]) if is_known(choice):
-            return np.where(choice.astype(bool), a, b)
-    return None
+    if not all(map(is_known, steering := arrays.steering(op, operands))) and op.name != "stablehlo.select":
+        raise NotExpressibleError("an index into a tensor that is known only at run time")
+    return arrays.moved(op, operands) if all(map(is_known, steering)) else None
 
 
 def _reduced(combine: Callable[..., Any], x: np.ndarray, dims: Sequence[int]) -> np.ndarray:
@@ -175,7 +142,7 @@ def computed(op: ir.Operation, operands: Sequence[np.ndarray]) -> np.ndarray:
     if name == "convert" and (given, kind) in _CASTS:
         return cast(operands[0], given, kind)
     if name == "compare":
-        direction = str(op.attributes["comparison_direction"])[-3:-1]
+        direction = arrays.relation(op)
         if op.operands[0] == op.operands[1] and direction in ("EQ", "NE"):  # A test for NaN, which QASM lacks.
             return np.full(operands[0].shape, direction == "EQ")
         if given == BOOL and direction in ("EQ", "NE"):
@@ -190,7 +157,3 @@ def computed(op: ir.Operation, operands: Sequence[np.ndarray]) -> np.ndarray:
     if name not in _TEMPLATES[kind]:
         raise NotExpressibleError(f"{op.name} of a value that is known only at run time")
     return mapped(functools.partial(_apply, name, kind), *operands)
-
-
-def constant(op: ir.Operation) -> np.ndarray | None:
-    return hlo.constant_value(hlo.Tensor(op.result)) if op.name == "stablehlo.constant" else None

@@ -5,6 +5,7 @@ Gates are undone on both halves, so a backward program keeps no state for them, 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch
 
 from bridge import BridgeError, ext
 from dialects.quantum.gradients import differentiable as higher_order
+from dialects.quantum.gradients import formulas
 from dialects.quantum.ir import ops, validation
-from dialects.quantum.ir.definition import define
+from dialects.quantum.ir.definition import define, is_random
+from dialects.quantum.ir.gates import UNITARY_OPS
 from dialects.quantum.ir.register import PAIR, REGISTER
 
 Tensor = torch.Tensor
@@ -23,6 +26,11 @@ RANDOM_OUTCOME = (
     "the gradient through a random measurement is that of the result given the outcomes that were drawn; "
     "it leaves out how their chances change, so its mean need not be the gradient of the mean. "
     "qu.average gives that"
+)
+RANDOM_TRAJECTORY = (
+    "the gradient through a channel on a pure register is that of the trajectory that was drawn; "
+    "it leaves out how its chance changes, so its mean need not be the gradient of the mean. "
+    "A register from alloc(n, mixed=True) gives that"
 )
 
 
@@ -47,22 +55,16 @@ define("add_pairs(Tensor pair, Tensor other) -> Tensor", _fake_sum, returns=PAIR
 define("clone_pair", lambda pair: torch.empty_like(pair), returns=PAIR, consumes=False)
 
 
-def _start_pair(amplitudes: Tensor) -> Tensor:
-    return (higher_order.start_pair if ext.is_creating_graph() else quantum.start_pair.default)(amplitudes)
-
-
-def _add_pairs(pair: Tensor, other: Tensor) -> Tensor:
-    return (higher_order.add_pairs if ext.is_creating_graph() else quantum.add_pairs.default)(pair, other)
-
-
-ext.register_opaque_gradient(REGISTER, ext.OpaqueGradient(ops.state, ops.load, _start_pair, _add_pairs))
+ext.register_opaque_gradient(REGISTER, ext.OpaqueGradient(formulas.save, formulas.restore, formulas.zero, formulas.add))
 
 
 def _register(op: Any, rule: Callable[..., Any], **options: Any) -> None:
-    """`rule` serves unless the gradient is differentiated again."""
+    """`rule` serves a pure register, unless the gradient is differentiated again and has another rule for that."""
 
     def either(*args: Any, **kwargs: Any) -> Any:
-        return (higher_order.RULES[op] if ext.is_creating_graph() else rule)(*args, **kwargs)
+        if "q" in kwargs and not kwargs["q"].saved.is_complex():
+            return formulas.through_mixed(op, *args, **kwargs)
+        return (higher_order.RULES.get(op, rule) if ext.is_creating_graph() else rule)(*args, **kwargs)
 
     ext.register_gradient(op, either, **options)
 
@@ -100,7 +102,8 @@ def _define_backward(name: str, parameters: str, differentiable: Sequence[str], 
     _register(forward, rule)
 
 
-for _name, (_parameters, _) in ops.UNITARIES.items():
+for _name in UNITARY_OPS:
+    _parameters = ops.UNITARIES[_name][0]
     _tensors = [part.split()[1] for part in _parameters.split(", ") if part.startswith("Tensor")]
     _define_backward(_name, _parameters + ops.MODIFIED, _tensors)
 _define_backward("gates", ops.TABLE_PARAMETERS, ["shared", "batched"])
@@ -132,10 +135,20 @@ def _through_measure(cotangents: Any, results: Any, q: ext.OpaqueOperand, wire: 
     return {"q": quantum.measure_backward.default(cotangents[0], q.saved, results[1], wire, reset)}
 
 
+def _caveat_of_noise(name: str, **arguments: Any) -> str | None:
+    return RANDOM_TRAJECTORY if is_random(name, **arguments) else None
+
+
 _register(ops.measure, _through_measure, caveat=lambda postselect, **_: RANDOM_OUTCOME if postselect is None else None)
 _register(
     ops.load, lambda cotangents, results, amplitudes: {"amplitudes": quantum.read_cotangent.default(cotangents[0])}
 )
+for _name, _op in ops.NOISE.items():
+    _register(_op, functools.partial(formulas.through_jump, _op), caveat=functools.partial(_caveat_of_noise, _name))
+_register(ops.estimate, lambda *_, shots, **__: validation.no_shots(shots))
+_register(ops.entries, lambda *_, **__: {})  # It takes no pure register.
+ext.register_gradient(ops.load_entries, lambda cotangents, results, entries: {"entries": cotangents[0]})
+ext.register_gradient(quantum.barrier.default, lambda cotangents, *_, **__: {"q": cotangents[0]})
 ext.register_gradient(ops.pauli_sum, higher_order.through_pauli_sum)
 for _op in (ops.sample, ops.counts):
     ext.register_gradient(_op, lambda *_, **__: {}, caveat=lambda **_: validation.NO_GRADIENT_OF_DRAWS)

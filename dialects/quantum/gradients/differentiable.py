@@ -17,8 +17,8 @@ import torch
 from bridge import BridgeError, ext
 from dialects.quantum.ir import ops, validation
 from dialects.quantum.ir.calls import angle_names, substitute
-from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.matrices import PAULIS, GateMatrix
+from dialects.quantum.ir.gates import GATES, WORD_GATES
+from dialects.quantum.ir.matrices import GateMatrix, pauli_basis
 from dialects.quantum.ir.records import Call
 from dialects.quantum.reference import eager
 
@@ -35,7 +35,7 @@ def _joined(state: Tensor, cotangent: Tensor) -> Tensor:
     return ops.load(torch.cat([state, cotangent], -1))
 
 
-def _halves(wide: Tensor) -> Sequence[Tensor]:
+def halves(wide: Tensor) -> Sequence[Tensor]:
     return ops.state(wide).chunk(2, -1)
 
 
@@ -47,12 +47,12 @@ def add_cotangent(pair: Tensor, amplitudes: Tensor) -> Tensor:
     """The pair with these amplitudes added to its cotangent, in the form that the gradient is being built in."""
     if not ext.is_creating_graph():
         return quantum.state_backward.default(pair, amplitudes)
-    state, cotangent = _halves(pair)
+    state, cotangent = halves(pair)
     return _joined(state, cotangent + amplitudes)
 
 
 def add_pairs(pair: Tensor, other: Tensor) -> Tensor:
-    return add_cotangent(pair, _halves(other)[1])
+    return add_cotangent(pair, halves(other)[1])
 
 
 def _like(gradient: Tensor, argument: Tensor) -> Tensor:
@@ -63,8 +63,7 @@ def _like(gradient: Tensor, argument: Tensor) -> Tensor:
 def _generator(factor: GateMatrix) -> dict[str, float]:
     """The weight of each Pauli word in G, where the matrix is exp(-i angle G)."""
     matrix = 1j * factor.rate * factor.sine
-    words = map("".join, itertools.product(PAULIS, repeat=len(matrix).bit_length() - 1))
-    weights = {word: np.vdot(functools.reduce(np.kron, map(PAULIS.get, word)), matrix).real for word in words}
+    weights = {word: np.vdot(pauli, matrix).real for word, pauli in pauli_basis(len(matrix).bit_length() - 1).items()}
     return {word: float(weight) / len(matrix) for word, weight in weights.items() if abs(weight) > 1e-12}
 
 
@@ -98,7 +97,11 @@ def _through_gate(name: str, cotangents: Any, results: Any, q: Any, adjoint: boo
     wires, controls = ([wire + 1 for wire in arguments[key]] for key in ("wires", "controls"))
     whole = Call(name, tuple(wires), angle_names(name), tuple(controls), adjoint)
     word = [arguments["word"]] if name == "pauli_rot" else []
-    for call in reversed(substitute(whole, GATES[name].decompositions[0]) if len(whole.angles) > 1 else [whole]):
+    if name in WORD_GATES and not word:
+        calls = substitute(whole, WORD_GATES[name].decomposition(arguments["word"]))
+    else:
+        calls = substitute(whole, GATES[name].decompositions[0]) if len(whole.angles) > 1 else [whole]
+    for call in reversed(calls):
         for key in call.angles:
             own = 0 if word else GATES[call.name].controls
             generator = {word[0]: 0.5} if word else _generator(*GATES[call.name].factors)
@@ -109,20 +112,25 @@ def _through_gate(name: str, cotangents: Any, results: Any, q: Any, adjoint: boo
     return {"q": wide, **found}
 
 
-def _by_formula(formula: Callable[..., Tensor], cotangent: Tensor, state: Tensor, **arguments: Any) -> dict[str, Any]:
-    """The gradients of one of `eager`'s formulas, with that of the register as amplitudes."""
-    inputs = {key: x for key, x in arguments.items() if torch.is_tensor(x) and x.dtype is not torch.bool} | {"q": state}
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def by_formula(formula: Callable[..., Tensor], cotangent: Tensor, state: Tensor, **arguments: Any) -> dict[str, Any]:
+    """The gradients of one of `eager`'s formulas, with that of the register in its saved form."""
+    inputs = {key: x for key, x in arguments.items() if torch.is_tensor(x) and _is_inexact(x)} | {"q": state}
     with torch.enable_grad():
         leaves = [tensor.requires_grad_() for tensor in inputs.values()]
-        result = formula(q=eager.register(state), **arguments)
-        return dict(zip(inputs, torch.autograd.grad(result, leaves, cotangent, create_graph=True), strict=True))
+        result = formula(q=eager.register(state) if state.is_complex() else state, **arguments)
+        found = torch.autograd.grad(result, leaves, cotangent, create_graph=True, allow_unused=True)
+    return {key: gradient for key, gradient in zip(inputs, found, strict=True) if gradient is not None}
 
 
 def _through_dense(
     formula: Callable[..., Tensor], cotangents: Any, results: Any, q: Any, **arguments: Any
 ) -> Gradients:
     """The state is saved, since the op has no inverse, or none where its matrix is not quite unitary."""
-    found = _by_formula(formula, eager.register(_halves(cotangents[0])[1]), q.saved, **arguments)
+    found = by_formula(formula, eager.register(halves(cotangents[0])[1]), q.saved, **arguments)
     return found | {"q": _joined(q.saved, found["q"])}
 
 
@@ -132,7 +140,7 @@ def _through_measure(cotangents: Any, results: Any, q: Any, wire: int, reset: bo
 
 def _through_probs(cotangents: Any, results: Any, q: Any, wires: Any, shots: int | None) -> Gradients:
     validation.no_shots(shots)
-    return {"q": add_cotangent(q.cotangent, _by_formula(eager.probs, cotangents[0], q.saved, wires=wires)["q"])}
+    return {"q": add_cotangent(q.cotangent, by_formula(eager.probs, cotangents[0], q.saved, wires=wires)["q"])}
 
 
 def _through_paulis(cotangents: Any, results: Any, q: Any, words: Sequence[str], wires: Any) -> Gradients:
@@ -180,7 +188,7 @@ RULES |= {
     quantum.unitary.default: functools.partial(_through_dense, eager.unitary),
     ops.prepare: functools.partial(_through_dense, eager.prepare),
     ops.measure: _through_measure,
-    ops.load: lambda cotangents, results, amplitudes: {"amplitudes": _halves(cotangents[0])[1]},
+    ops.load: lambda cotangents, results, amplitudes: {"amplitudes": halves(cotangents[0])[1]},
     ops.state: lambda cotangents, results, q: {"q": add_cotangent(q.cotangent, cotangents[0])},
     ops.probs: _through_probs,
     ops.paulis: _through_paulis,

@@ -16,11 +16,14 @@ from torch import fx
 from bridge import BridgeError, ext
 from bridge.ext import example
 from dialects.quantum.ir import ops
-from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.records import ShiftRule
+from dialects.quantum.ir.gates import GATES, WORD_GATES
+from dialects.quantum.ir.records import FOUR_TERMS, ShiftRule
+from dialects.quantum.ir.register import Layout
 
 aten = torch.ops.aten
-_LINEAR_READOUTS = (ops.expval, ops.expval_z, ops.probs)
+_LINEAR_READOUTS = (ops.expval, ops.estimate, ops.expval_z, ops.probs)
+_STARTS = (ops.alloc, ops.alloc_mixed)
+_WITHOUT_RULE = (ops.prepare, torch.ops.quantum.unitary.default, *ops.NOISE.values())
 
 
 def _refuse(node: fx.Node, what: str) -> BridgeError:
@@ -52,11 +55,10 @@ class _Unroller(ext.Rewriter):
 
 
 def _shift_rule(gate: Any) -> ShiftRule:
-    # `pauli_rot` has the eigenvalues of any rotation about a Pauli word.
-    record = GATES.get(ops.UNITARY_NAMES[gate.target], GATES["rz"])
-    return (
-        record.controlled_shift_rule if ext.bind(gate.target, gate.args, gate.kwargs)["controls"] else record.shift_rule
-    )
+    name, has_controls = ops.UNITARY_NAMES[gate.target], ext.bind(gate.target, gate.args, gate.kwargs)["controls"]
+    if name in WORD_GATES:
+        return FOUR_TERMS if has_controls else WORD_GATES[name].shift_rule
+    return GATES[name].controlled_shift_rule if has_controls else GATES[name].shift_rule
 
 
 def _first_order(result: Any, shifted: Any, weights: Any, owners: Any, angles: Sequence[Any], batch: list[int]) -> Any:
@@ -103,14 +105,15 @@ class _Shifter(ext.Scope):
     def _circuit(self, readout: fx.Node) -> list[fx.Node]:
         """The ops from the register's start to the readout."""
         chain = [readout]
-        while chain[-1].target is not ops.alloc:
+        while chain[-1].target not in _STARTS:
             link: Any = chain[-1].args[0]
-            is_plain = link.target in ops.UNITARY_NAMES or link.target in (ops.alloc, ops.prepare, aten.clone.default)
-            if not is_plain:
-                culprit = link.args[0] if link.target is operator.getitem else link
-                raise _refuse(culprit, "through a measurement or a branch")
-            if link.target in (ops.prepare, torch.ops.quantum.unitary.default) and self._is_active(link.args[1]):
-                raise _refuse(link, "a matrix or amplitudes")
+            source = link.args[0] if link.target is operator.getitem else link
+            if source.target in ops.NOISE.values() and not Layout.of(example(source.args[0])).is_mixed:
+                raise _refuse(source, "through a channel on a pure register")
+            if source.target not in (*ops.UNITARY_NAMES, *_STARTS, *_WITHOUT_RULE, aten.clone.default):
+                raise _refuse(source, "through a measurement or a branch")
+            if link.target in _WITHOUT_RULE and self._is_active(link.args[1]):
+                raise _refuse(link, "a matrix or amplitudes, or the probability of a channel")
             chain.append(link)
         return chain[::-1]
 

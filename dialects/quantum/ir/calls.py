@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from bridge import BridgeError
-from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.records import Call, Decomposition, pauli_rotation
+from dialects.quantum.ir.gates import GATES, WORD_GATES
+from dialects.quantum.ir.records import Call, Decomposition
 
 Accepts = Callable[[Call], object]
 """Says whether a simulator, a format or a device takes a call as it is."""
@@ -51,14 +51,14 @@ def expand(calls: Iterable[Call], accepts: Accepts) -> Iterator[Call]:
 
 
 def angle_names(name: str) -> tuple[str, ...]:
-    """The parameters of a gate, or of `pauli_rot`, that are angles."""
+    """The parameters of a gate that are angles."""
     return GATES[name].angles if name in GATES else ("angle",)
 
 
 def calls_of(name: str, arguments: Mapping[str, Any], *, cnots_are_free: bool = False) -> list[Call]:
-    """The op of a gate as one call, or that of `pauli_rot` as several."""
+    """The op of a gate as one call, or that of a word gate as several."""
     angles = tuple(arguments[key] for key in angle_names(name))
     call = Call(name, tuple(arguments["wires"]), angles, tuple(arguments["controls"]), arguments["adjoint"])
-    return (
-        [call] if name in GATES else substitute(call, pauli_rotation(arguments["word"], cnots_are_free=cnots_are_free))
-    )
+    if name in GATES:
+        return [call]
+    return substitute(call, WORD_GATES[name].decomposition(arguments["word"], cnots_are_free=cnots_are_free))

@@ -29,6 +29,12 @@ def check_wires(layout: Layout, wires: Sequence[Wire]) -> list[hlo.Tensor]:
     return [holds for holds, _, _ in tests]
 
 
+def check_probability(p: hlo.Tensor) -> None:
+    known = hlo.constant_value(p)
+    if known is None or not ((known >= 0) & (known <= 1)).all():
+        ext.check((p >= 0) & (p <= 1), validation.NOT_A_PROBABILITY, error=ValueError)
+
+
 def check_isometry(layout: Layout, matrix: hlo.Tensor, message: str) -> None:
     """The columns must be orthonormal, in each matrix of a batch."""
     tolerance, known = validation.tolerance(layout.dtype, matrix.dtype), hlo.constant_value(matrix)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from bridge import BridgeError, ext
-from dialects.quantum.ir.register import LIBRARY, PAIR, REGISTER
+from dialects.quantum.ir.channels import NOISE_OPS
+from dialects.quantum.ir.register import LIBRARY, PAIR, REGISTER, Layout
 
 Kernel = Callable[..., Any]
 """A function of an op's arguments, by name."""
@@ -17,16 +18,22 @@ Kernel = Callable[..., Any]
 EAGER_KERNELS: dict[Any, Kernel] = {}
 """Filled by `reference`. An op that has none occurs only inside compiled programs."""
 
+FORMULAS: dict[Any, Kernel] = {}
+"""Likewise, for an op that has derivatives: its first result, from its other results and its arguments."""
+
 DEFINED: dict[Any, ext.OpaqueType | None] = {}
 """Each op, with the type of its first result if that is opaque."""
 
 _FAKE_KERNELS: dict[Any, Kernel] = {}
+_DRAWING = ("measure", "sample", "counts", "estimate", "misread", *NOISE_OPS)
 _OPAQUE_NAMES = {"q": REGISTER, "pair": PAIR, "other": PAIR}
 
 
-def is_random(name: str, shots: int | None = None, postselect: int | None = None, **_: Any) -> bool:
+def is_random(name: str, q: Any = None, shots: int | None = None, postselect: int | None = None, **_: Any) -> bool:
     """Whether the op `name` draws random numbers when it is given these arguments."""
-    return shots is not None or (name == "measure" and postselect is None)
+    if name in NOISE_OPS:
+        return not Layout.of(ext.example(q)).is_mixed
+    return shots is not None or name == "misread" or (name == "measure" and postselect is None)
 
 
 def check_arguments(op: Any, arguments: dict[str, Any]) -> None:
@@ -50,9 +57,7 @@ def define(schema: str, fake: Kernel, *, returns: ext.OpaqueType | None = None, 
     """
     name = schema.partition("(")[0]
     if name != schema:
-        LIBRARY.define(
-            schema, tags=(torch.Tag.nondeterministic_seeded,) if name in ("measure", "sample", "counts") else ()
-        )
+        LIBRARY.define(schema, tags=(torch.Tag.nondeterministic_seeded,) if name in _DRAWING else ())
     op = getattr(torch.ops.quantum, name).default
 
     def eager_kernel(*args: Any, **kwargs: Any) -> Any:

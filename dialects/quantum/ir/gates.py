@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from math import pi
 from typing import Any
 
 import numpy as np
 
-from dialects.quantum.ir.matrices import PAULIS, GateMatrix, X, fixed, generated_by, rotation
+from dialects.quantum.ir.matrices import PAULIS, GateMatrix, X, fixed, generated_by, givens, rotation
 from dialects.quantum.ir.records import (
     CROSS,
     FOUR_TERMS,
@@ -18,6 +19,7 @@ from dialects.quantum.ir.records import (
     Conserved,
     Decomposition,
     Gate,
+    WordGate,
     conjugated,
     on,
     pauli_rotation,
@@ -46,6 +48,30 @@ def _toffoli(*wires: Any) -> list[Call]:
         for *others, last in itertools.combinations(wires, size)
     )
     return conjugated([on("h", wires[2])], *itertools.chain(*phases))
+
+
+def _double_excitation(angle: Any, a: Any, b: Any, c: Any, d: Any) -> list[Call]:
+    """The CNOTs leave b, c and d all 1 for 0011 and 1100 alone."""
+    folds = [on("cnot", c, b), on("cnot", a, c), on("cnot", a, d)]
+    return conjugated(folds, Call("ry", (a,), (angle,), (b, c, d)))
+
+
+def excited_wires(word: str, wires: Sequence[Any]) -> list[list[Any]]:
+    """The wires of an excitation that gain a one, those that lose one, and those whose parity gives the sign."""
+    return [[wire for wire, letter in zip(wires, word, strict=True) if letter == kind] for kind in "+-Z"]
+
+
+def _excitation(word: str, *, cnots_are_free: bool = False) -> Decomposition:
+    """A Z on one of its wires turns a Givens rotation the other way."""
+
+    def circuit(angle: Any, *wires: Any) -> list[Call]:
+        gains, losses, string = excited_wires(word, wires)
+        folds = [on("cnot", wire, string[0]) for wire in string[1:] if cnots_are_free]
+        signs = [on("cz", wire, gains[0]) for wire in (string[:1] if cnots_are_free else string)]
+        core = on("single_excitation" if len(gains) == 1 else "double_excitation", *gains, *losses, by=angle)
+        return conjugated([*folds, *signs], core)
+
+    return circuit
 
 
 _RECORDS = (
@@ -325,14 +351,45 @@ _RECORDS = (
     _rotation(
         "single_excitation",
         "Givens rotation that takes |01⟩ to cos(angle / 2) |01⟩ + sin(angle / 2) |10⟩",
-        generated_by((np.kron(PAULIS["Y"], PAULIS["X"]) - np.kron(PAULIS["X"], PAULIS["Y"])) / 4),
+        givens(4, 0b01, 0b10),
         conserves=Conserved.WEIGHT,
         shift_rule=FOUR_TERMS,
         decompositions=[lambda angle, a, b: conjugated([on("cnot", a, b)], on("cry", b, a, by=angle))],
         catalyst="SingleExcitation",
         label="G",
     ),
+    _rotation(
+        "double_excitation",
+        "Givens rotation that takes |0011⟩ to cos(angle / 2) |0011⟩ + sin(angle / 2) |1100⟩",
+        givens(16, 0b0011, 0b1100),
+        conserves=Conserved.WEIGHT,
+        shift_rule=FOUR_TERMS,
+        decompositions=[_double_excitation],
+        catalyst="DoubleExcitation",
+        label="G²",
+    ),
 )
 GATES = {gate.name: gate for gate in _RECORDS}
-UNITARY_OPS = (*GATES, "pauli_rot", "unitary")
+WORD_GATES = {
+    "pauli_rot": WordGate(
+        "a Pauli word",
+        "use the letters I, X, Y and Z",
+        lambda word: not word.strip("IXYZ"),
+        pauli_rotation,
+        lambda word: Conserved.PARITY * (sum(map(word.count, "XY")) % 2 == 0) if word.strip("IZ") else Conserved.BITS,
+        TWO_TERMS,
+        lambda word: [f"R{word}"] * len(word),
+    ),
+    "fermionic_excitation": WordGate(
+        "an excitation",
+        "write + and - once or twice each, and Z for the other wires",
+        lambda word: not word.strip("+-Z") and word.count("+") == word.count("-") in (1, 2),
+        _excitation,
+        lambda word: Conserved.WEIGHT,
+        FOUR_TERMS,
+        lambda word: ["Z" if letter == "Z" else f"G{letter}" for letter in word],
+    ),
+}
+NAMED_GATES = (*GATES, *WORD_GATES)
+UNITARY_OPS = (*NAMED_GATES, "unitary")
 """The ops that take `wires`, `controls` and `adjoint`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,6 +34,11 @@ class GateMatrix:
         return GateMatrix(self.constant.conj().T, self.cosine.conj().T, self.sine.conj().T, self.rate)
 
     @functools.cached_property
+    def conjugate(self) -> GateMatrix:
+        parts = self.constant, self.cosine, self.sine
+        return GateMatrix(*(x.conj() for x in parts), self.rate) if any(x.imag.any() for x in parts) else self
+
+    @functools.cached_property
     def is_diagonal(self) -> bool:
         return all((part == np.diag(part.diagonal())).all() for part in (self.constant, self.cosine, self.sine))
 
@@ -55,10 +61,27 @@ def generated_by(generator: ArrayLike) -> GateMatrix:
     return GateMatrix(np.eye(len(unit)) - unit @ unit, unit @ unit, -1j * unit, rate)
 
 
+def word_matrix(word: str) -> np.ndarray:
+    return functools.reduce(np.kron, (PAULIS[letter] for letter in word))
+
+
+@functools.cache
+def pauli_basis(count: int) -> dict[str, np.ndarray]:
+    """The matrix of each Pauli word on so many wires, in the order of the letters I, X, Y and Z."""
+    return {word: word_matrix(word) for word in map("".join, itertools.product(PAULIS, repeat=count))}
+
+
+def givens(size: int, source: int, target: int) -> GateMatrix:
+    """The rotation that takes one basis state to cos(angle / 2) of itself and sin(angle / 2) of another."""
+    generator = np.zeros((size, size), complex)
+    generator[target, source], generator[source, target] = 0.5j, -0.5j
+    return generated_by(generator)
+
+
 @functools.cache
 def rotation(word: str) -> GateMatrix:
     """exp(-i angle P / 2), for the Pauli word P."""
-    return generated_by(functools.reduce(np.kron, (PAULIS[letter] for letter in word)) / 2)
+    return generated_by(word_matrix(word) / 2)
 
 
 X = fixed(PAULIS["X"])

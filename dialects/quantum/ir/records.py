@@ -108,6 +108,22 @@ class Gate:
         return self.shift_rule if self.factors[0].constant.any() else FOUR_TERMS
 
 
+@dataclasses.dataclass(frozen=True)
+class WordGate:
+    """A rotation on any number of wires. Its op takes an `angle`, and a `word` with a letter for each wire."""
+
+    noun: str
+    """What messages call such a word."""
+    spelling: str
+    """How to write one."""
+    is_word: Callable[[str], bool]
+    decomposition: Callable[..., Decomposition]
+    """From a word, and perhaps `cnots_are_free`."""
+    conserves: Callable[[str], int]
+    shift_rule: ShiftRule
+    labels: Callable[[str], list[str]]
+
+
 def on(name: str, *wires: Any, by: Any = None) -> Call:
     """The gate `name` on `wires`, rotating `by` an angle or a tuple of them."""
     return Call(name, wires, () if by is None else by if isinstance(by, tuple) else (by,))
@@ -117,6 +133,11 @@ def conjugated(outer: Sequence[Call], *core: Call) -> list[Call]:
     """`outer`, then `core`, then the inverse of `outer`."""
     pairs = [call._replace(is_undone=True) for call in outer]
     return [*pairs, *core, *(call.inverse() for call in reversed(pairs))]
+
+
+def global_phase(angle: Any, wire: Any) -> list[Call]:
+    """The factor exp(i angle), which a control makes visible."""
+    return [on("rz", wire, by=angle * -2.0), on("phase", wire, by=angle * 2.0)]
 
 
 def pauli_rotation(word: str, *, cnots_are_free: bool = False) -> Decomposition:
@@ -129,8 +150,8 @@ def pauli_rotation(word: str, *, cnots_are_free: bool = False) -> Decomposition:
         flipped = [k for k, letter in enumerate(word) if letter in "XY"]
         turned = [k for k in flipped[1:] if word[k] == "Y" and not cnots_are_free]
         signed = [k for k, letter in enumerate(word) if letter in "YZ" and k not in turned]
-        if not flipped and not signed:  # A global phase, which a control makes visible.
-            return [on("rz", wires[0], by=angle), on("phase", wires[0], by=angle).inverse()]
+        if not flipped and not signed:
+            return global_phase(angle * -0.5, wires[0])
         target = wires[pivot := (flipped or signed)[0]]
         outer = [*(on("s", wires[k]).inverse() for k in turned), *(on("cnot", target, wires[k]) for k in flipped[1:])]
         # The word is now i^(its Ys) X Z^(its Ys) on the pivot, times Z on the other signed wires.

@@ -14,7 +14,9 @@ from bridge.ext import ir
 MAX_SIMULATED = 40
 """A larger register can only be exported. Its fake tensor has a stand-in shape, since the true size would overflow."""
 
-_PLACEHOLDER = 3
+_PLACEHOLDERS = {False: 3, True: 5}
+"""The last size of that shape, for a pure and for a mixed register."""
+_NUMBERS = (torch.complex64, torch.complex128, torch.float32, torch.float64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +26,18 @@ class Layout:
     qubits: int
     dtype: torch.dtype
     batch: tuple[Any, ...] = ()
+    is_mixed: bool = False
+    """Whether it is a density matrix. Its tensor then has the matrix's rows, and its type a real number."""
 
     @staticmethod
     def of_shape(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
         if len(shape) in (2, 3) and dtype in (torch.float32, torch.float64):
             # Dynamo makes every size symbolic, but these two are fixed.
             rows, columns = int(shape[-2]), int(shape[-1])
-            if columns == _PLACEHOLDER and rows > MAX_SIMULATED:
-                return Layout(rows, dtype.to_complex(), tuple(shape[:-2]))
-            if columns == 2 and rows > 1 and rows.bit_count() == 1:
-                return Layout(rows.bit_length() - 1, dtype.to_complex(), tuple(shape[:-2]))
+            qubits = rows if columns % 2 else rows.bit_length() - 1
+            layout = Layout(qubits, dtype.to_complex(), tuple(shape[:-2]), columns > _PLACEHOLDERS[False])
+            if qubits > 0 and layout.shape[-2:] == (rows, columns):
+                return layout
         raise BridgeError(f"{ext.describe(shape, dtype)} is not a register", fix="make one with alloc(n)")
 
     @staticmethod
@@ -49,13 +53,20 @@ class Layout:
         is_batched = isinstance(amplitude, ir.RankedTensorType)
         batch = tuple(size if size >= 0 else None for size in amplitude.shape) if is_batched else ()
         dtype = ext.torch_dtype(amplitude.element_type if is_batched else amplitude)
-        if not isinstance(qubits, int) or qubits < 1 or len(batch) != is_batched or not dtype.is_complex:
-            raise BridgeError("a register's type has its number of qubits, then complex<f64> or tensor<Bxcomplex<f64>>")
-        return Layout(qubits, dtype, batch)
+        if not isinstance(qubits, int) or qubits < 1 or len(batch) != is_batched or dtype not in _NUMBERS:
+            cause = "a register's type has its number of qubits, then complex<f64> or tensor<Bxcomplex<f64>>"
+            raise BridgeError(f"{cause}; a mixed one has f64 there")
+        return Layout(qubits, dtype.to_complex(), batch, not dtype.is_complex)
 
     def parameters(self) -> tuple[int, ir.Type]:
         """The number of qubits, and the type of one amplitude across the batch."""
-        return self.qubits, hlo.tensor_type(self.batch, self.dtype) if self.batch else ext.element_type(self.dtype)
+        number = self.real if self.is_mixed else self.dtype
+        return self.qubits, hlo.tensor_type(self.batch, number) if self.batch else ext.element_type(number)
+
+    @property
+    def index_bits(self) -> int:
+        """The dense form has two to the power of this many complex numbers."""
+        return self.qubits << self.is_mixed
 
     @property
     def real(self) -> torch.dtype:
@@ -63,17 +74,22 @@ class Layout:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return (*self.batch, *((self.qubits, _PLACEHOLDER) if self.qubits > MAX_SIMULATED else (2**self.qubits, 2)))
+        if self.index_bits > MAX_SIMULATED:
+            return (*self.batch, self.qubits, _PLACEHOLDERS[self.is_mixed])
+        return (*self.batch, 2**self.qubits, 2 << self.qubits * self.is_mixed)
 
     @property
     def copies(self) -> int:
         return self.batch[0] if self.batch else 1
 
-    def require_memory(self, states: int = 1) -> None:
-        subject = f"a register of {self.qubits} qubits" + (f" in a batch of {self.copies}" if self.batch else "")
+    def __str__(self) -> str:
+        batch = f" in a batch of {self.copies}" if self.batch else ""
+        return f"a {'mixed ' * self.is_mixed}register of {self.qubits} qubit{'s' * (self.qubits > 1)}{batch}"
+
+    def require_memory(self, states: int = 1, advice: str = "") -> None:
         fix = "use fewer qubits" + (" or dtype=torch.complex64" if self.dtype is torch.complex128 else "")
-        count = states * self.dtype.itemsize * (self.copies or 1) << self.qubits
-        ext.require_memory(count, subject, f"{fix}; bridge.export needs no such memory")
+        count = states * self.dtype.itemsize * (self.copies or 1) << self.index_bits
+        ext.require_memory(count, str(self), f"{advice}{fix}; bridge.export needs no such memory")
 
 
 def _register_tensor(*parameters: Any) -> tuple[Sequence[int | None], torch.dtype]:

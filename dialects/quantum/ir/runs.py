@@ -14,7 +14,7 @@ _NAMES = {f"quantum.{name}": name for name in UNITARY_OPS}
 
 
 class GateOp:
-    """The op of a gate, of `pauli_rot` or of `unitary`."""
+    """The op of a gate or of `unitary`."""
 
     def __init__(self, op: ir.Operation) -> None:
         self.op, self.name = op, _NAMES[op.name]

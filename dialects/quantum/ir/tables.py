@@ -15,8 +15,8 @@ import torch
 from bridge import BridgeError
 from dialects.quantum.ir import validation
 from dialects.quantum.ir.calls import angle_names
-from dialects.quantum.ir.gates import GATES
-from dialects.quantum.ir.register import MAX_SIMULATED, Layout
+from dialects.quantum.ir.gates import GATES, WORD_GATES
+from dialects.quantum.ir.register import Layout
 
 MAX_CONTROLS = 3
 """On any step of a gate in a table. A gate that needs more stays an op of its own."""
@@ -31,7 +31,7 @@ class Source(enum.IntEnum):
 
 
 class Placed(NamedTuple):
-    """A gate or a `pauli_rot`, with all its arguments but the register and the angles."""
+    """A gate, with all its arguments but the register and the angles."""
 
     name: str
     word: str | None
@@ -44,7 +44,8 @@ class Placed(NamedTuple):
 
     @property
     def fits_table(self) -> bool:
-        return len(self.controls) + (len(self.wires) - 1 if self.word is None else 0) <= MAX_CONTROLS
+        moved = len(self.wires) if self.word is None else 2 * self.word.count("+") or 1
+        return len(self.controls) + moved - 1 <= MAX_CONTROLS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +108,8 @@ def _is_well_formed(gate: Placed) -> bool:
     wires = (*gate.wires, *gate.controls)
     if not gate.wires or len(set(wires)) < len(wires) or set(map(type, wires)) != {int}:
         return False
-    if gate.name == "pauli_rot":
-        return len(gate.word or "") == len(gate.wires) and not (gate.word or "").strip("IXYZ")
+    if gate.name in WORD_GATES:
+        return len(gate.word or "") == len(gate.wires) and WORD_GATES[gate.name].is_word(gate.word or "")
     return gate.word is None and gate.name in GATES and GATES[gate.name].wire_count == len(gate.wires)
 
 
@@ -124,5 +125,5 @@ def check_table(
         raise BridgeError("the table is malformed")
     validation.wires(layout, [*controls, *found.wires])
     is_narrow = all((gate.modified(controls, False) if controls else gate).fits_table for gate in found.gates)
-    if layout.qubits > MAX_SIMULATED or not is_narrow or not all(type(wire) is int for wire in controls):
-        raise BridgeError(f"a table is for a simulated register, and for at most {MAX_CONTROLS} fixed controls")
+    if layout.is_mixed or not is_narrow or not all(type(wire) is int for wire in controls):
+        raise BridgeError(f"a table is for a pure register, and for at most {MAX_CONTROLS} fixed controls")

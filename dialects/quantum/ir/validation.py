@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from bridge import BridgeError, ext
+from dialects.quantum.ir.gates import WORD_GATES
+from dialects.quantum.ir.records import WordGate
 from dialects.quantum.ir.register import MAX_SIMULATED, Layout
 
 MAX_UNITARY_WIRES = 12
@@ -17,6 +19,8 @@ NO_GRADIENT_OF_DRAWS = (
     "Use probs or expval there, and draw under torch.no_grad() elsewhere"
 )
 NOT_A_STATE = "there is no outcome to draw, since the state holds NaN; an angle may not be finite"
+NOT_A_CHANNEL = "the Kraus matrices K do not give the identity as the sum of K†K"
+NOT_A_PROBABILITY = "a probability is not between 0 and 1"
 NOT_UNITARY = "the matrix is not unitary"
 NOT_NORMALISED = "the amplitudes are not normalised"
 NOT_ZERO = "prepare needs its wires in the zero state"
@@ -64,12 +68,17 @@ def batched(layout: Layout, name: str, tensor: torch.Tensor, shape: Sequence[int
         raise BridgeError(f"{name} is {ext.describe(tensor.shape, tensor.dtype)}", fix="use real numbers")
 
 
-def word(letters: str, count: int) -> None:
+def word(letters: str, count: int, record: WordGate = WORD_GATES["pauli_rot"]) -> None:
     if len(letters) != count:
-        cause = f"the Pauli word {letters!r} has {len(letters)} letters for {count} wires"
+        cause = f"the {record.noun.partition(' ')[2]} {letters!r} has {len(letters)} letters for {count} wires"
         raise BridgeError(cause, fix="write one letter for each wire, with I where nothing acts")
-    if set(letters) - set("IXYZ"):
-        raise BridgeError(f"{letters!r} is not a Pauli word", fix="use the letters I, X, Y and Z")
+    if not record.is_word(letters):
+        raise BridgeError(f"{letters!r} is not {record.noun}", fix=record.spelling)
+
+
+def pure(layout: Layout, name: str) -> None:
+    if layout.is_mixed:
+        raise BridgeError(f"a mixed register has no amplitudes, which {name} needs", fix="read its density_matrix")
 
 
 def observable(layout: Layout, words: Sequence[str], coefficients: torch.Tensor | None) -> None:

@@ -31,7 +31,9 @@ def register_derivatives(op: Any, formula: Kernel) -> None:
             }
             wanted = [key for key, tensor in tensors.items() if tensor.requires_grad]
             result = formula(*saved[len(ctx.arguments) :], **{**ctx.arguments, **tensors})
-            found = torch.autograd.grad(result, [tensors[key] for key in wanted], cotangent, create_graph=wants_graph)
+            found = torch.autograd.grad(
+                result, [tensors[key] for key in wanted], cotangent, create_graph=wants_graph, allow_unused=True
+            )
         gradients = dict(zip(wanted, found, strict=True))
         return tuple(
             gradients.get(key, [None] * len(needs) if isinstance(needs, list) else None)

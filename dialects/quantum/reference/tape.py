@@ -14,9 +14,14 @@ NO_GRADIENT = "in eager, adjoint and ctrl have no gradient together with torch.c
 NO_GRADIENT_FIX = "use bridge.cond and bridge.for_loop, or compile the program"
 
 
+Noise = Callable[[torch.Tensor], torch.Tensor]
+_Entry = tuple[str | None, dict[str, Any], list[Noise]]
+"""A gate's name and arguments, and the noise behind it. The first entry of a tape has noise alone."""
+
+
 class _Tapes(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[torch.Tensor, list[tuple[str, dict[str, Any]]]]] = []
+        self.open: list[tuple[torch.Tensor, list[_Entry]]] = []
 
 
 _tapes = _Tapes()
@@ -39,26 +44,34 @@ def is_open() -> bool:
 def record(name: str, arguments: dict[str, Any]) -> bool:
     """Note a gate, if a tape is open."""
     if _tapes.open:
-        _tapes.open[-1][1].append((name, arguments))
+        _tapes.open[-1][1].append((name, arguments, []))
     return is_open()
+
+
+def add_noise(noise: Noise, q: torch.Tensor) -> torch.Tensor:
+    """Apply `noise`, or note it behind the latest gate if a tape is open."""
+    if not _tapes.open:
+        return noise(q)
+    _tapes.open[-1][1][-1][2].append(noise)
+    return q
 
 
 def begin(q: torch.Tensor) -> torch.Tensor:
     """Open a tape, and return a stand-in for the register."""
-    _tapes.open.append((q, []))
+    _tapes.open.append((q, [(None, {}, [])]))
     return q.detach().clone()
 
 
 def end(q: torch.Tensor, controls: Sequence[int], adjoint: bool) -> torch.Tensor:
     """Close the tape and apply it."""
     q, calls = _tapes.open.pop()
-    for name, given in reversed(calls) if adjoint else calls:
-        arguments = given | {
-            "q": q,
-            "controls": [*controls, *given["controls"]],
-            "adjoint": given["adjoint"] != adjoint,
-        }
-        q = q if record(name, arguments) else getattr(torch.ops.quantum, name).default(**arguments)
+    for name, given, noises in reversed(calls) if adjoint else calls:
+        if name:
+            modifiers = {"controls": [*controls, *given["controls"]], "adjoint": given["adjoint"] != adjoint}
+            arguments = given | modifiers | {"q": q}
+            q = q if record(name, arguments) else getattr(torch.ops.quantum, name).default(**arguments)
+        for noise in noises:
+            q = add_noise(noise, q)
     return q.clone()
 
 

@@ -12,7 +12,7 @@ import torch
 from bridge import hlo
 from dialects.quantum.ir.calls import angle_names
 from dialects.quantum.ir.checks import Wire
-from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.gates import NAMED_GATES
 from dialects.quantum.simulators.forward import (
     checked_wires,
     collapse_step,
@@ -47,7 +47,7 @@ def _read_cotangent(ctx: LoweringContext, pair: PendingRegister) -> Tensor:
     return pair.build().read(COTANGENT)
 
 
-@rule(*(f"{name}_backward" for name in (*GATES, "pauli_rot")))
+@rule(*(f"{name}_backward" for name in NAMED_GATES))
 def _gate(ctx: LoweringContext, pair: PendingRegister, **arguments: Any) -> list[Any]:
     steps = steps_of(name := ctx.name.removesuffix("_backward"), checked_wires(pair, arguments))
     pair.steps += reversed(steps)

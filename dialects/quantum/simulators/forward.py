@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from bridge import ext, hlo
 from dialects.quantum.ir import validation
 from dialects.quantum.ir.checks import Wire, check_isometry
-from dialects.quantum.ir.gates import GATES
+from dialects.quantum.ir.gates import NAMED_GATES
+from dialects.quantum.ir.grouping import commuting_groups
+from dialects.quantum.ir.matrices import PAULIS
 from dialects.quantum.simulators.lowering import LoweringContext, PendingRegister, rule
 from dialects.quantum.simulators.simulator import COTANGENT, Pauli, Tensor, conjugate_transpose
 from dialects.quantum.simulators.steps import Step, steps_of
 from dialects.quantum.simulators.variance import Variance
 
 
-@rule("alloc")
+@rule("alloc", "alloc_mixed")
 def _alloc(ctx: LoweringContext, **_: Any) -> PendingRegister:
     return ctx.allocate()
 
@@ -27,6 +30,26 @@ def _load(ctx: LoweringContext, amplitudes: Tensor) -> PendingRegister:
     held = ctx.allocate()
     held.flushed().write(held.per_copy(amplitudes, 1, held.layout.dtype))
     return held
+
+
+@rule("load_entries")
+def _load_entries(ctx: LoweringContext, entries: Tensor) -> PendingRegister:
+    held = ctx.allocate()
+    parts = hlo.reshape(entries, (held.layout.copies, 2**held.layout.index_bits, 2))
+    held.flushed().write(hlo.make_complex(hlo.pick(parts, 2, 0), hlo.pick(parts, 2, 1)))
+    return held
+
+
+@rule("entries")
+def _entries(ctx: LoweringContext, q: PendingRegister) -> Tensor:
+    entries = q.flushed().read()
+    return hlo.stack([hlo.unary("real", entries), hlo.unary("imag", entries)], 2)
+
+
+@rule("barrier")
+def _barrier(ctx: LoweringContext, q: PendingRegister, wires: Sequence[Wire], **_: Any) -> PendingRegister:
+    q.checked(wires)
+    return q
 
 
 @rule("clone", "clone_pair")
@@ -40,7 +63,7 @@ def checked_wires(q: PendingRegister, arguments: dict[str, Any]) -> dict[str, An
     return arguments | {"controls": wires[:count], "wires": wires[count:]}
 
 
-@rule(*GATES, "pauli_rot")
+@rule(*NAMED_GATES)
 def _gate(ctx: LoweringContext, q: PendingRegister, **arguments: Any) -> PendingRegister:
     q.steps += steps_of(ctx.name, checked_wires(q, arguments))
     return q
@@ -102,7 +125,7 @@ def _measure(
         total = zero + one
         if not is_checked:
             _require_state(total)
-        bit = ext.random_uniform(zero.shape) * total >= zero
+        bit = q.split(ctx.uniform(zero.shape) * total >= zero)
     else:
         bit = hlo.full(zero.shape, postselect, torch.bool)
         possible = (one if postselect else zero) > validation.min_probability(q.layout)
@@ -122,7 +145,7 @@ def _expval(
 ) -> Tensor:
     terms = q.flushed().paulis([Pauli.of(word) for word in words])
     if shots is not None:
-        is_plus = ext.random_uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
+        is_plus = ctx.uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
         terms = _unless_nan((2 * hlo.reduce("add", hlo.convert(is_plus, torch.float64), [2]) - shots) / shots, terms)
     return hlo.reduce("add", terms if coefficients is None else terms * weights_of(q, coefficients, len(words)), [1])
 
@@ -206,6 +229,37 @@ def _tallies(q: PendingRegister, shots: int, wires: Sequence[Wire] | None) -> tu
     outcomes, total = _outcomes(q, shots, chosen := wires_or_all(q, wires))
     zeros = hlo.full((q.layout.copies, 2 ** len(chosen)), 0, torch.int64)
     return hlo.scatter(zeros, [hlo.iota(outcomes.shape, 0), outcomes], hlo.constant(1), lambda a, b: a + b), total
+
+
+_HADAMARD = (PAULIS["X"] + PAULIS["Z"]) / np.sqrt(2)
+_TO_Z = {"I": PAULIS["I"], "Z": PAULIS["I"], "X": _HADAMARD, "Y": _HADAMARD @ np.diag([1, -1j])}
+
+
+@rule("estimate")
+def _estimate(
+    ctx: LoweringContext, q: PendingRegister, coefficients: Tensor | None, words: Sequence[str], shots: int
+) -> Tensor:
+    """One loop over the sets, so that the IR does not grow with their number."""
+    groups, copies = commuting_groups(tuple(words)), q.layout.copies
+    wires: list[Any] = [wire for wire in range(q.layout.qubits) if any(x.basis[wire] != "I" for x in groups)] or [0]
+    turns = hlo.constant(np.array([[_TO_Z[group.basis[wire]] for wire in wires] for group in groups]))
+    width, places = max(len(group.members) for group in groups), np.zeros(len(words), int)
+    masks = np.zeros((len(groups), width), int)
+    for row, (_, members) in enumerate(groups):
+        masks[row, : len(members)] = [int("".join("01"[words[k][w] != "I"] for w in wires), 2) for k in members]
+        places[members] = row * width + np.arange(len(members))
+    q.flushed()
+
+    def measure(row: Tensor, means: Tensor) -> list[Tensor]:
+        turned, matrices = q.fork(), hlo.pick(turns, 0, row)
+        turned.steps += [Step(wire, (), None, hlo.pick(matrices, 0, k)) for k, wire in enumerate(wires)]
+        outcomes, total = _outcomes(turned, shots, wires)
+        odd = hlo.unary("popcnt", hlo.unsqueeze(outcomes, 2) & hlo.pick(hlo.constant(masks), 0, row)) & 1
+        found = _unless_nan(1 - 2 * hlo.convert(hlo.reduce("add", odd, [1]), torch.float64) / shots, total)
+        return [hlo.update_slice(means, found, [0, row * width])]
+
+    (means,) = hlo.for_loop(len(groups), measure, [hlo.full((copies, masks.size), 0, torch.float64)])
+    return hlo.reduce("add", hlo.take(means, hlo.constant(places), 1) * weights_of(q, coefficients, len(words)), [1])
 
 
 @rule("sample", "counts")

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from bridge.ext import ir
 from dialects.quantum.ir.checks import Wire, check_wires
 from dialects.quantum.ir.register import MAX_SIMULATED, PAIR, REGISTER, Layout
 from dialects.quantum.simulators import if_conversion
+from dialects.quantum.simulators.density import DensitySimulator
 from dialects.quantum.simulators.rounds import in_rounds
 from dialects.quantum.simulators.simulator import Simulator
 from dialects.quantum.simulators.steps import Step
@@ -87,6 +88,10 @@ class PendingRegister:
         fine = functools.reduce(operator.and_, check_wires(self.layout, wires))
         return [hlo.select(fine, hlo.as_tensor(wire, torch.int64), place) for place, wire in enumerate(wires)]
 
+    def split(self, outcome: hlo.Tensor) -> hlo.Tensor:
+        """Announce that later steps depend on a random `outcome`, a small integer for each copy, and return that."""
+        return outcome
+
     def per_copy(self, x: hlo.Tensor, rank: int, dtype: torch.dtype = torch.float64) -> hlo.Tensor:
         """A tensor of `rank` dimensions, perhaps behind the batch size, with the number of copies in front."""
         return hlo.full((self.layout.copies, *x.shape[x.ndim - rank :]), x, dtype)
@@ -103,6 +108,10 @@ class LoweringContext:
     def name(self) -> str:
         return self.op.name.removeprefix("quantum.")
 
+    def uniform(self, shape: hlo.Shape) -> hlo.Tensor:
+        """Fresh random values in [0, 1), with the number of copies in front."""
+        return ext.random_uniform(shape)
+
     def allocate(self) -> PendingRegister:
         """The op's first result, in the zero state."""
         simulator = _simulator(self.make, self.op.results[0].type)
@@ -118,9 +127,9 @@ def _simulator(make: SimulatorClass, kind: ir.Type) -> Simulator:
     layout = Layout.of_type(kind)
     if None in layout.batch:
         raise BridgeError("a register's batch size is dynamic", fix="export this stage with a fixed batch size")
-    if layout.qubits > MAX_SIMULATED:
+    if layout.index_bits > MAX_SIMULATED:
         layout.require_memory()
-    return make(layout, _halves(kind))
+    return cast(Simulator, DensitySimulator(layout, make)) if layout.is_mixed else make(layout, _halves(kind))
 
 
 def cast_result(value: hlo.Tensor, kind: ir.Type) -> hlo.Tensor:

@@ -36,7 +36,7 @@ class Method:
     """What its forward program saves for the backward one, if not a dense state."""
 
 
-_STARTS = ("quantum.alloc", "quantum.load", "quantum.start_pair")
+_STARTS = ("quantum.alloc", "quantum.alloc_mixed", "quantum.load_entries", "quantum.load", "quantum.start_pair")
 METHODS: list[Method] = []
 """The most general comes first. It is lowered last, and takes all that is left."""
 

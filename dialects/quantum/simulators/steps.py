@@ -63,6 +63,8 @@ class Step:
     is_diagonal: bool = False
     condition: hlo.Tensor | None = None
     """Only for a simulator that `supports_conditions`."""
+    is_channel: bool = False
+    """Whether it acts on the entries of a density matrix, and not on each side of it."""
 
     @property
     def kind(self) -> Kind:
@@ -116,7 +118,7 @@ def _rows(whole: Call) -> list[tuple[Any, ...]]:
 
 
 def steps_of(name: str, arguments: Mapping[str, Any]) -> list[Step]:
-    """The steps of a gate or of `pauli_rot`. A step's parameter is one of the op's own angles, the very object."""
+    """The steps of a gate. A step's parameter is one of the op's own angles, the very object."""
     own, controls = arguments["wires"], arguments["controls"]
     wires, rows = (
         [*own, *controls],

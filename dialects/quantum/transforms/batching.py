@@ -12,12 +12,13 @@ from dialects.quantum.ir import ops
 from dialects.quantum.ir.definition import DEFINED
 
 _RANKS = {"q": 2, "pair": 3, "other": 3, "matrix": 2, "amplitudes": 1, "coefficients": 1, "weights": 1, "before": 1}
+_RANKS |= {"entries": 2, "matrices": 3}
 """How many dimensions an argument has besides a batch. A readout's cotangent always has one, and the rest none."""
 _OPAQUE = ("q", "pair", "other")
 
 
 def _batched(op: Any, size: int, shapes: Mapping[str, Sequence[int]], results: Sequence[Any], **arguments: Any) -> Any:
-    if op is ops.alloc:
+    if op in (ops.alloc, ops.alloc_mixed):
         return op(**arguments | {"batch": size * (arguments["batch"] or 1)})
     first = next(iter(shapes))
     own = shapes[first][first == "pair" :][: len(shapes[first]) - _RANKS[first]]
@@ -42,5 +43,5 @@ def _batched(op: Any, size: int, shapes: Mapping[str, Sequence[int]], results: S
 def register_rules() -> None:
     """Give each op that has been defined its rule. A table has none, since it fixes which angles have a batch."""
     for op in DEFINED:
-        if "table" not in ext.bind(op, (), {}) and op is not ops.shot_count:
+        if "table" not in ext.bind(op, (), {}) and op not in (ops.shot_count, ops.misread):
             ext.register_batching(op, functools.partial(_batched, op))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -23,34 +23,47 @@ def _region_of(node: fx.Node) -> Any:
     return node.args[0] if node.target is operator.getitem and ext.region_call(node.args[0]) else None
 
 
-def _slot(link: fx.Node) -> tuple[fx.Node, int, int | None]:
+def _slot(link: fx.Node, is_noise: bool = False) -> tuple[fx.Node, int, int | None]:
     """Where a link of a chain takes its register: in which node, at which argument, and at which place in that."""
     region, result = _region_of(link), cast(int, link.args[-1])
     if (call := ext.region_call(region)) is None:
-        return link, 0, None
+        return cast(fx.Node, link.args[0]) if link.target is operator.getitem else link, 0, None
     if call.op.has_carries:
         return region, len(region.args) - 2, result
-    starts = {placeholders(graph).index(_chain(outputs(graph)[result])[0]) for graph in call.graphs}
+    starts = {placeholders(graph).index(_chain(outputs(graph)[result], is_noise)[0].node) for graph in call.graphs}
     if len(starts) > 1:
         raise tape.not_unitary("a choice between registers").at(region.meta["line"])
     return region, len(region.args) - 1, starts.pop()
 
 
-def _source(link: fx.Node) -> Any:
-    holder, argument, place = _slot(link)
-    value: Any = holder.args[argument]
-    return value if place is None else value[place]
+class _Link(NamedTuple):
+    node: fx.Node
+    is_noise: bool = False
+    slot: Any = None
 
 
-def _chain(last: fx.Node) -> list[fx.Node]:
+def _chain(last: fx.Node, in_noise: bool = False) -> list[_Link]:
     """The register's values, from a region's input or an opening marker to `last`."""
-    chain = [last]
-    while chain[-1].op != "placeholder" and chain[-1].target is not ops.begin_modified:
-        link = chain[-1]
-        if not (link.target in _MODIFIABLE or link.target in _COPIES or _region_of(link)):
-            raise _not_a_gate(link)
-        chain.append(_source(link))
-    return chain[::-1]
+    chain, node, depth = [], last, int(in_noise)
+    while node.op != "placeholder" and node.target is not ops.begin_modified:
+        depth += node.target is ops.end_noise
+        if not (depth or node.target in _MODIFIABLE or node.target in _COPIES or _region_of(node)):
+            raise _not_a_gate(node)
+        holder, argument, place = slot = _slot(node, depth > 0)
+        chain.append(_Link(node, depth > 0, slot))
+        depth -= node.target is ops.begin_noise
+        given: Any = holder.args[argument]
+        node = given if place is None else given[place]
+    return [_Link(node), *reversed(chain)]
+
+
+def _backwards(links: Sequence[_Link]) -> list[_Link]:
+    """The gates in reverse, each still followed by its noise."""
+    units: list[list[_Link]] = [[]]
+    for link in links:
+        units += [] if link.is_noise else [[]]
+        units[-1].append(link)
+    return [link for unit in reversed(units) for link in unit]
 
 
 def _not_a_gate(node: Any) -> BridgeError:
@@ -58,26 +71,25 @@ def _not_a_gate(node: Any) -> BridgeError:
     return tape.not_unitary(culprit.target.__name__.removesuffix(".default")).at(culprit.meta["line"])
 
 
-def _modify(chain: list[fx.Node], user: fx.Node, controls: Sequence[Any], adjoint: bool) -> None:
+def _modify(chain: list[_Link], user: fx.Node, controls: Sequence[Any], adjoint: bool) -> None:
     """Rewrite the links after the first, whose result `user` takes."""
-    links, slots = chain[1:], [_slot(link) for link in chain[1:]]
-    for value, (holder, _, _) in zip(chain, [*slots, (user, 0, None)], strict=True):
-        if stranger := next((other for other in value.users if other is not holder), None):
+    (current, _, _), *links = chain
+    for value, holder in zip(chain, [*(link.slot[0] for link in links), user], strict=True):
+        if stranger := next((other for other in value.node.users if other is not holder), None):
             raise _not_a_gate(stranger)
-    current = chain[0]
-    for link, (holder, argument, place) in list(zip(links, slots, strict=True))[:: -1 if adjoint else 1]:
+    for link, is_noise, (holder, argument, place) in _backwards(links) if adjoint else links:
         given: Any = holder.args[argument]
         holder.update_arg(argument, current if place is None else (*given[:place], current, *given[place + 1 :]))
-        if link.target in _MODIFIABLE:
+        if link.target in _MODIFIABLE and not is_noise:
             arguments = ext.bind(link.target, link.args, link.kwargs)  # type: ignore[arg-type]
             arguments |= {"controls": [*controls, *arguments["controls"]], "adjoint": arguments["adjoint"] != adjoint}
             link.args, link.kwargs = tuple(arguments.values()), {}
-        elif holder is not link:
+        elif holder is not link and not is_noise:
             _modify_region(holder, link, controls, adjoint)
         for moved in (holder, *(holder.users if holder is not link else ())) if adjoint else ():
             user.prepend(moved)
         current = link
-    user.replace_input_with(chain[-1], current)
+    user.replace_input_with(chain[-1].node, current)
 
 
 def _modify_region(region: Any, link: Any, controls: Sequence[Any], adjoint: bool) -> None:
@@ -120,17 +132,26 @@ def _count_down(builder: Any, test: fx.Graph) -> None:
         user.replace_input_with(inputs[0], mirrored)
 
 
+def _remove(*markers: Any) -> None:
+    for marker in markers:
+        marker.replace_all_uses_with(marker.args[0])
+        marker.graph.erase_node(marker)
+
+
 def resolve(graph: fx.Graph) -> None:
-    """Apply and remove the markers of `adjoint` and `ctrl`, in place."""
+    """Apply the markers of `adjoint` and `ctrl`, and remove them and those of noise, in place."""
+    _apply_markers(graph)
+    _remove(*[node for node in ext.all_nodes(graph) if node.target in (ops.begin_noise, ops.end_noise)])
+
+
+def _apply_markers(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if isinstance(example(node), fx.Graph):
-            resolve(example(node))
+            _apply_markers(example(node))
         elif node.target is ops.end_modified:
             arguments = ext.bind(ops.end_modified, node.args, node.kwargs)
             chain = _chain(arguments["q"])
-            if chain[0].op == "placeholder":
+            if chain[0].node.op == "placeholder":
                 raise tape.not_unitary("another register").at(node.meta["line"])
             _modify(chain, node, arguments["controls"], arguments["adjoint"])
-            for marker in (node, chain[0]):
-                marker.replace_all_uses_with(marker.args[0])  # type: ignore[arg-type]
-                graph.erase_node(marker)
+            _remove(node, chain[0].node)

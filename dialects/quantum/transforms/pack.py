@@ -12,11 +12,11 @@ from torch import fx
 
 from bridge import ext
 from dialects.quantum.ir import ops
-from dialects.quantum.ir.register import MAX_SIMULATED, Layout
+from dialects.quantum.ir.gates import NAMED_GATES
+from dialects.quantum.ir.register import Layout
 from dialects.quantum.ir.tables import Placed, Source, Table
-from dialects.quantum.simulators.methods import METHODS
 
-_OPS = {name: op for op, name in ops.UNITARY_NAMES.items() if name != "unitary"}
+_OPS = {name: op for op, name in ops.UNITARY_NAMES.items() if name in NAMED_GATES}
 RUN_OPS = (*_OPS.values(), ops.begin_modified, ops.end_modified)
 _MIN_GATES = 16
 
@@ -80,9 +80,7 @@ def _add_table(run: ext.Run, q: fx.Node, layout: Layout, entries: Sequence[Any])
 def pack_run(run: ext.Run) -> fx.Node:
     """Append a table for each long stretch of gates that fit one, and an op for each other call."""
     q, layout = run.source, Layout.of(ext.example(run.source))
-    # A choice among methods looks at each gate.
-    is_possible = layout.qubits <= MAX_SIMULATED and len(METHODS) == 1
-    fits = functools.cache(lambda gate: is_possible and gate is not None and gate.fits_table)
+    fits = functools.cache(lambda gate: not layout.is_mixed and gate is not None and gate.fits_table)
     for does_fit, group in itertools.groupby(_entries(run.calls), lambda entry: fits(entry[0])):
         entries = list(group)
         if does_fit and len(entries) >= _MIN_GATES:

@@ -32,6 +32,7 @@ CATALYST_NAMES = {
     "phase": "PhaseShift",
     "cphase": "ControlledPhaseShift",
     "single_excitation": "SingleExcitation",
+    "double_excitation": "DoubleExcitation",
 }
 """The gates of Lightning's runtime, whose matrices are PennyLane's."""
 

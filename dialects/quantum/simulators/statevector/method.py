@@ -8,7 +8,7 @@ from collections.abc import Collection
 from bridge import ext
 from bridge.ext import ir
 from dialects.quantum.ir.register import Layout
-from dialects.quantum.simulators import backward, forward, lowering  # noqa: F401  Importing them fills the rules.
+from dialects.quantum.simulators import backward, forward, lowering, noise  # noqa: F401  Importing them fills the rules.
 from dialects.quantum.simulators.methods import Life, Method
 from dialects.quantum.simulators.statevector.native import tables  # noqa: F401
 from dialects.quantum.simulators.statevector.native.simulator import NativeSimulator
@@ -26,10 +26,12 @@ def _lower(module: ir.Operation, layouts: Collection[Layout], native: bool) -> N
 
 def _require_memory(module: ir.Operation, layouts: Collection[Layout]) -> None:
     for op in ext.walk(module):
-        if op.name in ("quantum.alloc", "quantum.start_pair"):
+        if op.name in ("quantum.alloc", "quantum.alloc_mixed", "quantum.start_pair"):
             with ext.before(op):
                 if (layout := Layout.of_type(op.result.type)) in layouts:
-                    layout.require_memory(1 if op.name == "quantum.alloc" else 3)  # A pair comes from a saved state.
+                    layout.require_memory(
+                        3 if op.name == "quantum.start_pair" else 1
+                    )  # A pair comes from a saved state.
 
 
 STATEVECTOR = Method(

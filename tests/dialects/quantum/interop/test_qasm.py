@@ -91,7 +91,7 @@ def test_the_command_line_binds_values(capsys):
 
 REFUSED = {
     "state": lambda x: qu.state(qu.alloc(1)),
-    "unitary": lambda x: qu.probs(qu.unitary(qu.alloc(1), [[0, 1], [1, 0]], 0)),
+    "unitary": lambda x: qu.probs(qu.unitary(qu.alloc(1), x * torch.eye(2), 0)),
     "postselect": lambda x: qu.measure(qu.alloc(1), 0, postselect=0)[1],
     "a batch": lambda x: qu.probs(qu.alloc(1, batch=2)),
     "a second register": lambda x: (qu.probs(qu.alloc(1)), qu.probs(qu.alloc(2))),
