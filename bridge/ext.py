@@ -30,13 +30,15 @@ from bridge.ir.dtypes import describe, element_type, torch_dtype
 from bridge.ir.passes import Pass, register_pass
 from bridge.ir.walk import blocks, main_function, operations, producer, replace, users, walk
 from bridge.lowering.from_jax import call_jax
+from bridge.lowering.implementations import is_overridden
 from bridge.lowering.routes import Target
 from bridge.ops.commands import register_drawer, register_reader
 from bridge.ops.definition import bind
 from bridge.ops.dialects import register_dialect
-from bridge.ops.effects import check, random_bits, random_uniform
+from bridge.ops.effects import check, keys_of_trips, random_bits, random_uniform
 from bridge.ops.irdl_files import load_irdl
 from bridge.ops.linearity import is_branch
+from bridge.ops.methods import MethodChoice, MethodRequest, method_request
 from bridge.ops.opaque import Opaque, OpaqueType, cast, opaque_kind, store_as_tensors, type_parameters
 from bridge.ops.parsing import parse_module
 from bridge.ops.registry import arguments_of, build_op, declare_op
@@ -86,6 +88,8 @@ __all__ += [
     "Activity",
     "CapturePass",
     "GraphBuilder",
+    "MethodChoice",
+    "MethodRequest",
     "OpaqueGradient",
     "OpaqueOperand",
     "RegionCall",
@@ -116,9 +120,12 @@ __all__ += [
     "is_capturing",
     "is_creating_graph",
     "is_in_forward_mode",
+    "is_overridden",
     "is_tracing",
     "is_transforming",
+    "keys_of_trips",
     "main_function",
+    "method_request",
     "mlir_context",
     "opaque_kind",
     "outputs",

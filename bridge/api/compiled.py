@@ -37,6 +37,7 @@ from bridge.graph.aliasing import SharedMemoryError
 from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.passes import Pass
 from bridge.ops.dialects import DEFAULT_GRADIENT
+from bridge.ops.methods import AUTO, MethodChoice
 from bridge.targets import resolve_target
 
 
@@ -184,6 +185,11 @@ class CompiledFunction:
         return self.latest.placement
 
     @property
+    def methods(self) -> list[MethodChoice]:
+        """For the latest call, the method of each quantum register, and why."""
+        return self.latest.methods
+
+    @property
     def backward(self) -> Exported:
         """The backward program of the latest call."""
         return self.latest.backward
@@ -218,7 +224,7 @@ class CompiledFunction:
 class CompiledModule(torch.nn.Module):
     """A module as `bridge.compile` returns it. It shares the original's parameters, attributes and `state_dict` keys.
 
-    It has `latest`, `mlir`, `callbacks`, `placement` and `backward` as a `CompiledFunction` does.
+    It has `latest`, `mlir`, `callbacks`, `placement`, `methods` and `backward` as a `CompiledFunction` does.
     """
 
     __wrapped__: torch.nn.Module
@@ -241,7 +247,7 @@ class CompiledModule(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("latest", "mlir", "callbacks", "backward") or (
-            name == "placement" and not hasattr(self.__wrapped__, name)
+            name in ("placement", "methods") and not hasattr(self.__wrapped__, name)
         ):
             return getattr(self._compiled, name)
         if "__wrapped__" not in vars(self):
@@ -288,6 +294,7 @@ def compile(
     keep_whole: Sequence[Any] = (),
     gradient: str = DEFAULT_GRADIENT,
     composite_operands: str = "first-use",
+    method: str = AUTO,
     **unknown: Any,
 ) -> Any:
     """Compile a function, a module or an `ExportedProgram`. Also a decorator, with or without options.
@@ -304,13 +311,14 @@ def compile(
     - `keep_whole`: the ATen ops and the modules that stay in the IR as `stablehlo.composite`.
     - `gradient`: `adjoint`, or a method that a dialect offers, such as `parameter-shift`.
     - `composite_operands`: `signature` orders a kept module's operands as its `forward` and `named_parameters()` do.
+    - `method`: `auto`, or the way to simulate every quantum register, such as `dense`.
 
     Raises `BridgeError` for an unknown target or option. A call raises it if the program cannot be compiled.
     """
     resolve_target(target)
     options: dict[str, Any] = dict(passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, **unknown)
     options |= {"dump_dir": dump_dir, "dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
-    options["composite_operands"] = composite_operands
+    options |= {"composite_operands": composite_operands, "method": method}
     chosen = Options.of(options)
     if f is None:
         return functools.partial(compile, target=target, **options)

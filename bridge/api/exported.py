@@ -61,7 +61,8 @@ def _plain(captured: Captured, options: Options) -> Captured:
     """The program as it runs. One with dynamic sizes is expanded for each set of them."""
     graph = captured.graph
     if not captured.sizes:
-        graph = expand_marks(graph, options.gradient, is_differentiated=False)
+        with options.choosing():
+            graph = expand_marks(graph, options.gradient, is_differentiated=False)
     if (graph := DropCustomGradients().apply(graph)) is captured.graph:
         return captured
     expand = captured.expand and functools.cache(lambda: _plain(captured.expanded(), options))
@@ -336,7 +337,7 @@ class Exported:
         if wanted is None:
             wanted = [p.dtype.is_floating_point or p.dtype.is_complex for p in self.parameters]
         derived = dataclasses.replace(self._options, keep_whole=())
-        with mlir_context(), derived.dumping_graphs():
+        with mlir_context(), derived.dumping_graphs(), derived.choosing():
             derive = functools.partial(Exported.of, options=derived, target=self._target)
             derivative = Derivative(self._marked.expanded(), wanted, self._options.gradient, derive)
         derivative.forward._stages.saves_from = len(derivative.split.is_active)
@@ -390,14 +391,14 @@ class Exported:
         align_weights(self.weights.values())
         if self.sizes:
             return DynamicProgram(self, target)
-        with mlir_context(), self._options.dumping_graphs():
+        with mlir_context(), self._options.dumping_graphs(), self._options.choosing() as methods:
             self._stages.require_values()
             packed = self.packed_for(target)
             prepared = self.as_seen_by(target) if packed is self else self
             executable = target.compile((prepared if packed is self else packed)._stages)
         kind = InferenceProgram if self._captured and self._captured.is_inference_only else Program
         program = kind(self, executable, executable.callbacks, target)
-        program.mlir = prepared.mlir
+        program.mlir, program._methods = prepared.mlir, methods
         return program if quiet else _warning_of_callbacks(program)
 
     def compile_for_call(self, tensors: Sequence[torch.Tensor], target: Any) -> Program:

@@ -24,8 +24,9 @@ from bridge.errors import BridgeError, GradientWarning, bridge_error_like, warn
 from bridge.graph.nodes import example, outputs, placeholders
 from bridge.graph.passes.manager import GraphPass, run_graph_passes
 from bridge.ir.context import mlir_context
-from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
+from bridge.ops.dialects import DEFAULT_GRADIENT, fused, gradient_rewrites
 from bridge.ops.effects import new_seed
+from bridge.ops.methods import MethodChoice, requesting
 from bridge.runtime.executable import refuse_aliases, write_back
 from bridge.support.timing import stage
 
@@ -69,6 +70,9 @@ class Derivative(Generic[ExportedT]):
     the saved tensors that it needs and the results' cotangents, and returns gradients.
     """
 
+    methods: Sequence[MethodChoice] = ()
+    """What the dialects chose on the graph, before the forward program had to save anything."""
+
     def __init__(
         self, captured: Captured, wanted: Sequence[bool], method: str, derive: Callable[[Captured], ExportedT]
     ) -> None:
@@ -78,6 +82,8 @@ class Derivative(Generic[ExportedT]):
             graph = expand_marks(captured.graph, method, is_differentiated=True)
             for rewrite in gradient_rewrites(method):
                 graph = run_graph_passes(graph, [GraphPass(method, _with_last(rewrite, wanted))])
+            with requesting() as self.methods:
+                graph = fused(graph)
         except BridgeError as error:
             graph, self.failure = expand_marks(captured.graph, DEFAULT_GRADIENT, is_differentiated=True), error
         with stage("differentiate"), self._for_all_sizes():
@@ -138,7 +144,10 @@ class _CompiledDerivative:
     def __init__(self, derivative: Derivative, target: Any, transformed: Transformed, written: Sequence[int]) -> None:
         self.derivative, self.target, self.transformed, self.written = derivative, target, transformed, written
         self.is_active, self.saved_inputs, self.complete = derivative.layout()
-        self.forward = derivative.forward.compile(target, quiet=True).executable
+        program = derivative.forward.compile(target, quiet=True)
+        reasons = {choice._replace(reason=""): choice for choice in derivative.methods}
+        self.forward = program.executable
+        self.methods = [reasons.get(choice._replace(reason=""), choice) for choice in program.methods]
         self._backwards: dict[tuple[bool, ...], tuple[Backward, Any] | None] = {}
 
     def backward(self, given: tuple[bool, ...]) -> tuple[Backward, Any] | None:
@@ -248,6 +257,11 @@ class Gradients:
         if self._latest is not None and self._latest not in self._shown:
             self._shown[self._latest] = self._exported.differentiate(self._latest)
         return None if self._latest is None else self._shown[self._latest]
+
+    @property
+    def methods(self) -> list[MethodChoice] | None:
+        """Those of the latest call; None if there was none."""
+        return None if self._latest is None else self._compiled[self._latest].methods
 
     def compiled_for(self, wanted: tuple[bool, ...]) -> _CompiledDerivative:
         """The derivative for the inputs that `wanted` marks, with its forward program compiled."""

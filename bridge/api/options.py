@@ -24,7 +24,8 @@ from bridge.graph.patterns.rewriting import Pattern
 from bridge.ir.passes import Observer, Pass
 from bridge.ir.text import print_module
 from bridge.lowering.pipeline import Pipeline
-from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
+from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites, require_method
+from bridge.ops.methods import AUTO, MethodChoice, requesting
 from bridge.support.files import write_atomically
 
 
@@ -48,6 +49,8 @@ class Options:
     """How to differentiate: by reversing the program, or by a method that a dialect offers."""
     composite_operands: str = "first-use"
     """The order of the operands of a module that is kept whole: that of their `first-use`, or its `signature`."""
+    method: str = AUTO
+    """How a dialect that has several ways runs its values, such as `dense` for a quantum register."""
 
     @staticmethod
     def of(given: dict[str, object]) -> Options:
@@ -67,6 +70,7 @@ class Options:
             cause = f"composite_operands cannot be {options.composite_operands!r}"
             raise BridgeError(cause, fix='use "first-use" or "signature"')
         gradient_rewrites(options.gradient)
+        require_method(options.method)
         return options
 
     @property
@@ -100,7 +104,12 @@ class Options:
         """The MLIR passes that these options ask for."""
         observe = dumping_into(Path(self.dump_dir)) if self.dump_dir is not None else None
         passes = tuple(step for step in self.passes if isinstance(step, Pass | str))
-        return Pipeline(passes, self.optimize, self.allow_custom_calls, observe, self.dumping_graphs)
+        return Pipeline(passes, self.optimize, self.allow_custom_calls, observe, self.dumping_graphs, self.method)
+
+    def choosing(self) -> contextlib.AbstractContextManager[list[MethodChoice]]:
+        """A context in which dialects choose their methods as these options say. It gives their choices."""
+        has_passes = any(isinstance(step, Pass | str) for step in self.passes)
+        return requesting(method=self.method, may_fuse=self.gradient == DEFAULT_GRADIENT and not has_passes)
 
     def dumping_graphs(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the graph after each FX pass goes to `dump_dir`."""

@@ -18,6 +18,7 @@ from bridge.capture.failures import InferenceOnlyError
 from bridge.capture.objects import opening_arguments, with_arguments
 from bridge.errors import BridgeError, RecompileWarning, warn
 from bridge.ir.context import mlir_context
+from bridge.ops.methods import MethodChoice
 from bridge.runtime.executable import Executable, PostponedExecutable
 
 MAX_PROGRAMS = 64
@@ -32,6 +33,8 @@ class Program(Generic[ExportedT]):
 
     Call it with arguments of the structure, shapes and dtypes that it was exported with; others raise `BridgeError`.
     """
+
+    _methods: Sequence[MethodChoice] = ()
 
     def __init__(self, exported: ExportedT, executable: Executable, callbacks: list[str], target: Any = "xla") -> None:
         self.exported = exported
@@ -94,6 +97,11 @@ class Program(Generic[ExportedT]):
     def placement(self) -> dict[str, list[str]]:
         """On a backend with a fallback, the ops that run on it and on `cpu`, under those names. Otherwise empty."""
         return self.executable.placement
+
+    @property
+    def methods(self) -> list[MethodChoice]:
+        """The method of each quantum register, and why. Once a call has wanted gradients, they are that call's."""
+        return self._gradients.methods or list(self._methods)
 
     @property
     def backward(self) -> ExportedT:
@@ -182,6 +190,10 @@ class DynamicProgram(Program):
     @property
     def placement(self) -> dict[str, list[str]]:
         return self._latest.placement if self._latest else {}
+
+    @property
+    def methods(self) -> list[MethodChoice]:
+        return self._latest.methods if self._latest else []
 
     @property
     def backward(self) -> Any:

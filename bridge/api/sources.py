@@ -27,6 +27,7 @@ from bridge.ir.passes import Pass
 from bridge.lowering import signature
 from bridge.lowering.quantized_types import expand_quantized_types
 from bridge.ops.dialects import DEFAULT_GRADIENT
+from bridge.ops.methods import AUTO
 from bridge.ops.parsing import parse_module
 from bridge.padding.graphs import with_fixed_sizes
 from bridge.runtime.executable import parameters_of
@@ -56,6 +57,7 @@ def export(
     keep_whole: Sequence[Any] = (),
     gradient: str = DEFAULT_GRADIENT,
     composite_operands: str = "first-use",
+    method: str = AUTO,
     **unknown: Any,
 ) -> Exported:
     """Capture a function, a module or an `ExportedProgram` as IR, without running it.
@@ -69,7 +71,7 @@ def export(
         passes=passes, optimize=optimize, allow_custom_calls=allow_custom_calls, dump_dir=dump_dir, **unknown
     )
     options |= {"dynamic_shapes": dynamic_shapes, "keep_whole": keep_whole, "gradient": gradient}
-    options["composite_operands"] = composite_operands
+    options |= {"composite_operands": composite_operands, "method": method}
     chosen = Options.of(options)
     if not isinstance(args, tuple | list):
         raise BridgeError("the example arguments must be a tuple", fix="write (x,) for a single one")

@@ -35,7 +35,7 @@ from bridge.graph.passes.manager import PatternRewriter
 from bridge.graph.regions import region_call
 from bridge.graph.tracing import call_traced
 from bridge.graph.transforms import CUSTOM_GRADIENT, FUSED, HOOK, JVP, MARKS, REBATCH, VJP
-from bridge.ops.dialects import DEFAULT_GRADIENT, gradient_rewrites
+from bridge.ops.dialects import DEFAULT_GRADIENT, fused, gradient_rewrites
 from bridge.ops.registry import declaration_of
 
 aten = torch.ops.aten
@@ -208,7 +208,7 @@ class _Expander:
             raise BridgeError(cause, fix=f"use gradient={DEFAULT_GRADIENT!r}")
         for rewrite in gradient_rewrites(self.method):
             graph = rewrite(graph, wanted)
-        return decompose(graph, DETERMINISTIC)
+        return decompose(graph if creates_graph else fused(graph), DETERMINISTIC)
 
 
 def _is_pure(node: fx.Node) -> bool:

@@ -70,6 +70,7 @@ def _load(arguments: argparse.Namespace, *, filled: bool) -> tuple[Exported, lis
         "allow_custom_calls": arguments.allow_custom_calls,
         "dump_dir": arguments.dump_dir,
         "composite_operands": arguments.composite_operands,
+        "method": arguments.method,
         "keep_whole": _names(arguments.keep_whole),
     }
     read = functools.partial(read_input, filled=filled, named=named_sizes(arguments.inputs))
@@ -211,6 +212,8 @@ def run(arguments: argparse.Namespace) -> None:
         torch.manual_seed(arguments.seed % 2**64)
     program, inputs = _load(arguments, filled=True)
     compiled = program.compile(arguments.target)
+    for choice in compiled.methods if arguments.explain else ():
+        print(choice, file=sys.stderr)
     if arguments.seed is not None:  # Again, so that the draws do not depend on what loading drew.
         torch.manual_seed(arguments.seed % 2**64)
     with torch.no_grad():

@@ -51,6 +51,9 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--entry", metavar="NAME", help="which program of a bundle")
     parser.add_argument("--shots", metavar="N", type=int, help="run a .qasm or .stim file N times, and sum up its bits")
+    parser.add_argument(
+        "--method", default="auto", help="how to simulate each register: auto (the default), dense, ..."
+    )
     parser.add_argument("--no-optimize", action="store_true", help="skip the dialects' optimizations")
     parser.add_argument("--allow-custom-calls", action="store_true", help="let StableHLO alone call back to PyTorch")
 
@@ -96,6 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_program(run)
     run.add_argument("--target", default="cpu", help="cpu (the default), xla, cuda or stim")
     run.add_argument("--seed", type=int, help="seed the random draws, and the inputs that are given as types")
+    run.add_argument("--explain", action="store_true", help="say which method each register gets, and why")
     _add_passes(run)
 
     draw = _add_command(commands, "draw", "draw a program's circuit and count its gates")

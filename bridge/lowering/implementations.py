@@ -88,3 +88,8 @@ def register_kernel(op: object, *, replace: bool = False) -> Callable[[Function]
     Tensors come as row-major `kernels.Buffer`s. `out` is the one to fill, or a list of them.
     """
     return _registering(Route.KERNEL, op, replace)
+
+
+def is_overridden(op: OpOverload) -> bool:
+    """Whether a rule is registered for this op of a dialect, and so takes the place of the dialect's own lowering."""
+    return implementation_of(op, native=True) is not None

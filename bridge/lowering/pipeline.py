@@ -29,6 +29,7 @@ from bridge.lowering.simplify_sizes import simplify_sizes
 from bridge.lowering.stablehlo_to_scf import stablehlo_to_scf
 from bridge.ops.dialects import dialects_of
 from bridge.ops.linearity import check_consumption
+from bridge.ops.methods import AUTO
 from bridge.ops.opaque import opaque_kind
 from bridge.support.timing import stage
 
@@ -84,6 +85,7 @@ class Pipeline:
     observe: Observer | None = None
     observing_graphs: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     """Gives the context for the FX passes on the way to `hybrid`."""
+    method: str = AUTO
 
     @property
     def is_plain(self) -> bool:

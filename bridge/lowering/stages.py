@@ -12,10 +12,11 @@ from bridge.capture.captured import Captured
 from bridge.errors import BridgeError
 from bridge.ir.context import source_line
 from bridge.ir.walk import walk
-from bridge.lowering.implementations import implementation_of
+from bridge.lowering.implementations import is_overridden
 from bridge.lowering.linalg import to_linalg
 from bridge.lowering.pipeline import DEFAULT_FORM, Form, Pipeline, to_hybrid
 from bridge.ops.dialects import dialects_of
+from bridge.ops.methods import MethodChoice, repeat_choices, requesting
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +31,7 @@ class Stages:
     saves_from: int | None = None
     """In a forward program, the position of the first result that is only for the backward one."""
     built: dict[object, ir.Operation] = dataclasses.field(default_factory=dict)
+    _choices: dict[object, list[MethodChoice]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def captured(self) -> Captured | None:
@@ -50,8 +52,8 @@ class Stages:
             dialects = dialects_of(packed.module("hybrid"))
         except BridgeError:  # Only an op for each call can name the line of a wrong one.
             return None
-        is_overridden = any(implementation_of(op, native=True) for dialect in dialects for op in dialect.run_ops)
-        return None if is_overridden or not all(dialect.run_ops for dialect in dialects) else packed
+        has_rule = any(is_overridden(op) for dialect in dialects for op in dialect.run_ops)
+        return None if has_rule or not all(dialect.run_ops for dialect in dialects) else packed
 
     def built_hybrid(self) -> ir.Operation | None:
         """A module with the signature of `main`, if one is at hand."""
@@ -61,7 +63,9 @@ class Stages:
         """The module of `hybrid`, `optimized` or `runtime`, or that of `stablehlo` or `linalg` in some `form`."""
         key = stage if form == DEFAULT_FORM else (stage, form)
         if key not in self.built:
-            self.built[key] = self._build(stage, form)
+            with requesting(method=self.pipeline.method) as self._choices[key]:
+                self.built[key] = self._build(stage, form)
+        repeat_choices(self._choices.get(key, []))
         return self.built[key]
 
     def _build(self, stage: str, form: Form) -> ir.Operation:

@@ -13,6 +13,7 @@ from torch_mlir import ir
 from bridge.errors import BridgeError, summary
 from bridge.ir.passes import Pass
 from bridge.ir.walk import dialects_in
+from bridge.ops.methods import AUTO, method_request
 
 ENTRY_POINTS = "hlo_bridge.dialects"
 DEFAULT_GRADIENT = "adjoint"
@@ -30,6 +31,8 @@ class Dialect:
     gradient_methods: Mapping[str, GradientRewrite]
     stages: Mapping[str, Callable[[ir.Operation], str]]
     run_ops: Collection[Any] = ()
+    methods: Collection[str] = ()
+    fuse_graph: Callable[[fx.Graph], fx.Graph] | None = None
 
 
 _dialects: dict[str, Dialect] = {}
@@ -49,6 +52,8 @@ def register_dialect(
     stages: Mapping[str, Callable[[ir.Operation], str]] | None = None,
     run_ops: Collection[Any] = (),
     pack_run: Callable[[Any], fx.Node] | None = None,
+    methods: Collection[str] = (),
+    fuse_graph: Callable[[fx.Graph], fx.Graph] | None = None,
 ) -> None:
     """Give the passes to run on every program that has an op of this dialect.
 
@@ -62,15 +67,17 @@ def register_dialect(
     `run_ops` are overloads that take a tensor first and return the next one, and come in long runs, as gates do.
     Capture only notes their calls. For the `cpu` target, `pack_run(run)` makes a few nodes of each long `Run` and
     returns the last; the dialect's own hook, passes and gradients must take those. All else sees one op for each call.
+
+    `methods` names the values of the option `method`, which the lowerings read from `method_request()`.
+    `fuse_graph(graph)` may return another graph to take a first derivative of, where a method needs ops of its own.
     """
     if bool(run_ops) != bool(pack_run):
         raise BridgeError("run_ops and pack_run go together", fix="give both, or neither")
     if name in _dialects:
         raise BridgeError(f"the dialect {name} is registered already", fix="register each dialect once")
     native = lower if lower_native is None else lower_native
-    _dialects[name] = Dialect(
-        name, optimize, lower, native, check_runnable, rewrite_graph, gradient_methods or {}, stages or {}, run_ops
-    )
+    hooks = check_runnable, rewrite_graph, gradient_methods or {}, stages or {}
+    _dialects[name] = Dialect(name, optimize, lower, native, *hooks, run_ops, methods, fuse_graph)
     run_packers.update(dict.fromkeys(run_ops, pack_run))
 
 
@@ -101,6 +108,20 @@ def gradient_rewrites(method: str) -> list[GradientRewrite]:
     if method not in known:
         raise BridgeError(f"there is no gradient method {method!r}", fix=f"use one of {', '.join(sorted(known))}")
     return [dialect.gradient_methods[method] for dialect in _dialects.values() if method in dialect.gradient_methods]
+
+
+def require_method(method: object) -> None:
+    if method != AUTO:
+        import_installed()
+        if method not in (known := [AUTO, *(name for dialect in _dialects.values() for name in dialect.methods)]):
+            raise BridgeError(f"there is no method {method!r}", fix=f"use one of {', '.join(known)}")
+
+
+def fused(graph: fx.Graph) -> fx.Graph:
+    """The graph after each dialect's `fuse_graph`, if the request allows that."""
+    for dialect in _dialects.values() if method_request().may_fuse else ():
+        graph = dialect.fuse_graph(graph) if dialect.fuse_graph else graph
+    return graph
 
 
 def dialects_of(module: ir.Operation) -> list[Dialect]:

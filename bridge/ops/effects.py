@@ -94,14 +94,29 @@ def mix(state: hlo.Tensor) -> hlo.Tensor:
     return state ^ (state >> 31)
 
 
-def random_bits(shape: hlo.Shape) -> hlo.Tensor:
-    """Build a tensor of `shape` with fresh random int64 values."""
-    (key,) = build_op(_draw, [hlo.tensor_type((), torch.int64)])
-    return mix(key + hlo.reshape(hlo.iota([hlo.numel(shape)]), shape) * STRIDE) if shape else key
+def keys_of_trips(trips: int, draws: int) -> hlo.Tensor:
+    """Make at once the draws of a loop that would make so many on each trip. Their keys have shape (draws, trips).
+
+    With a row of those as `keys`, `random_bits` and `random_uniform` give what each trip would have got.
+    """
+    if not draws:
+        return hlo.full((0, trips), 0, torch.int64)
+    (state,) = build_op(torch.ops.bridge.random_state, [hlo.tensor_type((), torch.int64)])
+    build_op(torch.ops.bridge.set_random_state, [], state + hlo.constant(trips * draws) * STRIDE)
+    return mix(state + (hlo.iota((draws, trips), 1) * draws + hlo.iota((draws, trips), 0) + 1) * STRIDE)
 
 
-def random_uniform(shape: hlo.Shape, dtype: torch.dtype = torch.float64) -> hlo.Tensor:
-    """Build a tensor of `shape` and `dtype` with fresh random values in [0, 1)."""
+def random_bits(shape: hlo.Shape, *, keys: hlo.Tensor | None = None) -> hlo.Tensor:
+    """Build a tensor of `shape` with fresh random int64 values. With a vector of `keys`, that is its last size."""
+    key = build_op(_draw, [hlo.tensor_type((), torch.int64)])[0] if keys is None else keys
+    places = hlo.reshape(hlo.iota([hlo.numel(shape)]), (*shape, *[1] * key.ndim)) if shape else None
+    return key if places is None else mix(key + places * STRIDE)
+
+
+def random_uniform(
+    shape: hlo.Shape, dtype: torch.dtype = torch.float64, *, keys: hlo.Tensor | None = None
+) -> hlo.Tensor:
+    """Build a tensor of `shape` and `dtype` with fresh random values in [0, 1). `keys` are as for `random_bits`."""
     bits = _SIGNIFICAND_BITS[dtype]
     wide = torch.float64 if dtype is torch.float64 else torch.float32
-    return hlo.convert(hlo.convert(random_bits(shape) >> (64 - bits), wide) * 2.0**-bits, dtype)
+    return hlo.convert(hlo.convert(random_bits(shape, keys=keys) >> (64 - bits), wide) * 2.0**-bits, dtype)

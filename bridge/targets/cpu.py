@@ -11,18 +11,20 @@ from bridge.lowering.custom_ops import lower_custom_ops_native
 from bridge.lowering.rules.collectives import refuse_replicas
 from bridge.lowering.stages import Stages
 from bridge.ops.dialects import dialects_of
+from bridge.ops.methods import requesting
 from bridge.runtime.executable import Executable
 from bridge.runtime.mailbox import CpuExecutable
 from bridge.runtime.refinement import refined
 from bridge.targets.protocol import Shapes, Target, named_targets, resolve_target
 
 
-def require_runnable(optimized: ir.Operation) -> None:
+def require_runnable(optimized: ir.Operation, *, is_native: bool = True) -> None:
     """Raise `BridgeError` if a module needs replicas, or one of its dialects finds that this machine cannot run it."""
     refuse_replicas(optimized)
     for dialect in dialects_of(optimized):
         if dialect.check_runnable:
-            dialect.check_runnable(optimized)
+            with requesting(is_native=is_native):
+                dialect.check_runnable(optimized)
 
 
 class XlaTarget(Target):
@@ -31,7 +33,7 @@ class XlaTarget(Target):
     lowered = "stablehlo"
 
     def compile(self, program: Stages) -> Executable:
-        require_runnable(program.module("optimized"))
+        require_runnable(program.module("optimized"), is_native=self.lowered == "runtime")
         return CpuExecutable(program.module(self.lowered))
 
     def compile_for(self, program: Stages, shapes: Shapes) -> Executable:

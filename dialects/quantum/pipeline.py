@@ -13,10 +13,10 @@ from dialects.quantum.devices import Stim
 from dialects.quantum.formats import catalyst, qasm, qasm2
 from dialects.quantum.gradients import (
     adjoint,  # noqa: F401  Imports enter rules.
+    fusion,
     parameter_shift,
 )
 from dialects.quantum.simulators import methods
-from dialects.quantum.simulators.statevector.method import STATEVECTOR
 from dialects.quantum.transforms import (
     batching,
     modifiers,
@@ -27,7 +27,6 @@ from dialects.quantum.transforms.elide_clones import elide_clones
 from dialects.quantum.transforms.mark_shots import mark_shots
 from dialects.quantum.transforms.outcome_sums import warn_of_sums
 
-methods.METHODS.append(STATEVECTOR)
 batching.register_rules()
 ext.register_reader(".qasm", functools.partial(importers.as_program, importers.from_qasm))
 ext.register_reader(".stim", functools.partial(importers.as_program, importers.from_stim))
@@ -51,7 +50,6 @@ def _rewrite_graph(graph: fx.Graph) -> None:
     mark_shots(graph)
     modifiers.resolve(graph)
     warn_of_sums(graph)
-    methods.choose_saved_forms(graph)
 
 
 ext.register_dialect(
@@ -64,5 +62,7 @@ ext.register_dialect(
     stages={"qasm": qasm.write, "qasm2": qasm2.write, "catalyst": catalyst.write},
     run_ops=pack.RUN_OPS,
     pack_run=pack.pack_run,
+    methods=methods.NAMES,
+    fuse_graph=fusion.fuse_lives,
     check_runnable=methods.require_memory,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -12,10 +13,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from scripts.bench.structured import DATA, STRUCTURED, Structured
 
 Call = Callable[[], list[Any]]
 """Does the work once, and returns the numbers that the tools must agree on."""
@@ -153,7 +155,7 @@ class Transformer:
     is_cold = True
 
 
-Workload = Circuit | Classifier | Feedback | Model | TinyCall | Adapt | NewProcess | Transformer
+Workload = Circuit | Classifier | Feedback | Model | TinyCall | Adapt | NewProcess | Transformer | Structured
 
 
 def _z_terms(qubits: int, groups: list[tuple[int, ...]]) -> list[tuple[str, float]]:
@@ -179,7 +181,7 @@ def layers(qubits: int, count: int) -> Circuit:
 
 
 def vqe() -> Circuit:
-    molecule = json.loads((Path(__file__).parents[2] / "examples" / "data" / "lih.json").read_text())
+    molecule = json.loads((DATA / "lih.json").read_text())
 
     def gates() -> Iterator[tuple[str, tuple[int, ...]]]:
         yield from (("x", (wire,)) for wire in range(4))
@@ -261,6 +263,7 @@ MAIN: dict[str, Callable[[], Workload]] = {
     "qaoa": qaoa,
     "classifier": Classifier,
     "feedback": Feedback,
+    **{name: functools.partial(STRUCTURED.__getitem__, name) for name in STRUCTURED},
     "gpt2": Model,
     "tiny call": TinyCall,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -157,13 +157,23 @@ class _Lowering:
         return counts if name == "counts" else hlo.convert(counts, torch.float64) / shots
 
 
-def lower(module: ir.Operation, device: Any) -> None:
-    """Replace the dialect's ops by calls to `device`, a `Device`."""
+def refuse_forced_method() -> None:
+    if (method := ext.method_request().method) != "auto":
+        raise BridgeError(f"a device has no method {method}", fix="leave the method out, or use the cpu target")
+
+
+def lower(module: ir.Operation, device: Any, obstacles: Mapping[ir.Operation, str] | None = None) -> None:
+    """Replace the dialect's ops by calls to `device`, a `Device`. `obstacles` kept some registers from a quicker way."""
+    refuse_forced_method()
     lowering = _Lowering(device)
     for op in ext.walk(module):
-        if op.name == "quantum.alloc" and Layout.of_type(op.result.type).batch:
-            error = lowering.refusal("a batch of registers", "loop over the batch")
-            raise error.at(ext.source_line(op.location))
+        if op.name == "quantum.alloc":
+            layout, where = Layout.of_type(op.result.type), ext.source_line(op.location)
+            if layout.batch:
+                raise lowering.refusal("a batch of registers", "loop over the batch").at(where)
+            reason = f"{type(device).__name__} gets it gate by gate"
+            reason += f", since {obstacles[op]}" if obstacles and op in obstacles else ""
+            ext.method_request().choices.append(ext.MethodChoice(str(layout), "device", reason, where))
     elide_clones.rewrite(module)
     decompose_into(getattr(device, "gates", "no attribute gates")).rewrite(module)
     for run in gate_runs(ext.walk(module)):

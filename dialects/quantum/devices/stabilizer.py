@@ -1,4 +1,4 @@
-"""Clifford circuits of many qubits, on Stim's tableau simulator."""
+"""Clifford circuits of many qubits, on Stim's sampler and its tableau simulator."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge import BridgeError
+from bridge import BridgeError, ext
+from dialects.quantum.devices import lowering, sampler
 from dialects.quantum.devices.interface import Device
 from dialects.quantum.ir.gates import GATES
 
@@ -17,7 +18,7 @@ class Stim(Device):
     Creating one raises a `BridgeError` if Stim is not installed, and so does compiling any other gate for it.
     """
 
-    gates = tuple(name for name, gate in GATES.items() if gate.stim)
+    gates = sampler.CLIFFORD_GATES
 
     def __init__(self) -> None:
         try:
@@ -25,6 +26,11 @@ class Stim(Device):
         except ImportError:
             raise BridgeError("Stim is not installed", fix="pip install stim") from None
         self._stim: Any = stim
+
+    def lower(self, module: ext.ir.Operation) -> None:
+        """Give Stim's sampler each `shots` that it can run whole, and the tableau simulator the rest."""
+        lowering.refuse_forced_method()
+        lowering.lower(module, self, sampler.lower_shots(module))
 
     def _seed(self) -> int:
         return int(self._random.integers(2**63))

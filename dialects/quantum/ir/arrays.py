@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ _RELATIONS = {
     "GT": np.greater,
     "GE": np.greater_equal,
 }
-_EXACT: dict[str, Callable[..., Any]] = {
+_EXACT: dict[str, Any] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
@@ -35,7 +35,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "not": np.invert,
 }
 """On integers and bools, NumPy gives what XLA would, and much sooner."""
-_NEVER_FOLDED = ("stablehlo.custom_call", "stablehlo.composite", "stablehlo.while")
+OPAQUE = ("custom_call", "composite", "while")
+"""They may have effects."""
+_KEEPING = ("reshape", "from_elements", "extract", "index_cast", "transpose", "reverse", "slice", "broadcast_in_dim")
+MOVING = (*_KEEPING, "concatenate", "dynamic_slice", "dynamic_update_slice", "select", "gather", "scatter")
+"""The names of the ops that `moved` knows."""
 _STEERING = {"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None), "select": slice(1)}
 _STEERING |= {"gather": slice(1, 2), "scatter": slice(1, 2)}
 
@@ -123,18 +127,50 @@ def relation(compare: ir.Operation) -> str:
     return str(compare.attributes["comparison_direction"])[-3:-1]
 
 
+def _exactly(op: ir.Operation, name: str, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+    """An elementwise op on integers or bools; None for any other."""
+    if not operands or not all(x.dtype.kind in "bi" for x in operands):
+        return None
+    if name in _EXACT:
+        with np.errstate(over="ignore"):
+            return _EXACT[name](*operands)
+    if name in ("divide", "remainder") and operands[0].dtype.kind == "i" and (operands[1] > 0).all():
+        rest = np.fmod(*operands)
+        return rest if name == "remainder" else (operands[0] - rest) // operands[1]
+    if name == "convert" and (dtype := hlo.Tensor(op.result).dtype) in (torch.bool, torch.int64, torch.float64):
+        return operands[0].astype(_numpy_dtype(dtype))
+    return _RELATIONS[relation(op)](*operands) if name == "compare" else None
+
+
+def _reducer(op: ir.Operation) -> str:
+    """The op by which a reduction combines its two arguments, if it has just one."""
+    step, *rest = ext.operations(block := op.regions[0].blocks[0])
+    is_plain = len(rest) == 1 and set(step.operands) == set(block.arguments)
+    return step.name.removeprefix("stablehlo.") if is_plain else ""
+
+
+def on_scalars(op: ir.Operation, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+    """For an op on integers of one element each: its results for vectors of such operands. None for any other op."""
+    name = op.name.partition(".")[2]
+    if len(op.results) != 1 or math.prod(getattr(op.result.type, "shape", ())) != 1:
+        return None
+    if name in _KEEPING or name == "select":
+        return np.where(*operands) if name == "select" else operands[0]
+    return _exactly(op, _reducer(op) if name == "reduce" else name, operands)
+
+
 def folded(op: ir.Operation, known: dict[ir.Value, np.ndarray]) -> list[np.ndarray]:
     """The results of a classical op, given every value that it uses from outside."""
     name, operands = op.name.removeprefix("stablehlo."), [known[value] for value in op.operands]
-    result = hlo.constant_value(hlo.Tensor(op.result)) if name == "constant" else moved(op, operands)
-    if result is None and operands and all(x.dtype.kind in "bi" for x in operands):
-        if name in _EXACT:
-            with np.errstate(over="ignore"):
-                result = _EXACT[name](*operands)
-        elif name == "compare":
-            result = _RELATIONS[relation(op)](*operands)
-        elif name == "convert" and (dtype := hlo.Tensor(op.result).dtype) in (torch.bool, torch.int64, torch.float64):
-            result = operands[0].astype(_numpy_dtype(dtype))
+    if name == "constant":
+        result = hlo.constant_value(hlo.Tensor(op.result))
+    elif name == "iota" and (dtype := hlo.Tensor(op.result).dtype) is torch.int64:
+        result = np.indices(op.result.type.shape, _numpy_dtype(dtype))[op.attributes["iota_dimension"].value]
+    elif name == "reduce" and operands[0].dtype.kind in "bi" and (reducer := _reducer(op)) in _EXACT:
+        dims = tuple(op.attributes["dimensions"])
+        result = _EXACT[reducer].reduce(operands[0], dims, operands[0].dtype, initial=operands[1][()])
+    elif (result := moved(op, operands)) is None:
+        result = _exactly(op, name, operands)
     return ext.evaluate(op, known) if result is None else [np.asarray(result)]
 
 
@@ -149,7 +185,9 @@ def free_values(op: ir.Operation) -> list[ir.Value]:
 
 def is_foldable(op: ir.Operation) -> bool:
     """Whether `folded` takes it."""
-    is_plain = op.name.startswith(("stablehlo.", "tensor.", "arith.index_cast")) and op.name not in _NEVER_FOLDED
+    is_plain = (
+        op.name.startswith(("stablehlo.", "tensor.", "arith.index_cast")) and op.name.partition(".")[2] not in OPAQUE
+    )
     sizes = [math.prod(getattr(result.type, "shape", ())) for result in op.results]
     return is_plain and all(0 <= size <= _MAX_KNOWN_ELEMENTS for size in sizes)
 

@@ -94,7 +94,7 @@ class Table:
     @functools.cached_property
     def is_well_formed(self) -> bool:
         """The kernels trust a table, and its text may have been typed by hand."""
-        if not (all(map(_is_well_formed, self.gates)) and _are_below(self.order, len(self.gates))):
+        if not (all(map(is_well_formed, self.gates)) and _are_below(self.order, len(self.gates))):
             return False
         has_angles = len(self.sources) == len(self.positions) == self.angle_counts.sum()
         return has_angles and _are_below(self.sources, len(Source))
@@ -104,7 +104,7 @@ def _are_below(positions: np.ndarray, limits: Any) -> bool:
     return bool(((positions >= 0) & (positions < limits)).all())
 
 
-def _is_well_formed(gate: Placed) -> bool:
+def is_well_formed(gate: Placed) -> bool:
     wires = (*gate.wires, *gate.controls)
     if not gate.wires or len(set(wires)) < len(wires) or set(map(type, wires)) != {int}:
         return False

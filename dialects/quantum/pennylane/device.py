@@ -77,28 +77,17 @@ class HloQubit(Device):
     def supports_derivatives(self, execution_config: Any = None, circuit: Any = None) -> bool:
         if execution_config is None:
             return True
-        method = self._gradient_method(execution_config)
-        is_complex = circuit is not None and any(x.numeric_type is complex for x in circuit.measurements)
-        is_possible = method == "backprop" if is_complex else method in ("backprop", "adjoint", "device")
-        is_exact = circuit is None or not circuit.shots
-        return is_exact and is_possible and (method != "backprop" or self._takes_tensors(execution_config))
+        measured = circuit.measurements if circuit is not None else ()
+        is_complex = any(isinstance(wanted, qml.measurements.StateMP) for wanted in measured)
+        known = ("best", "backprop") if is_complex else ("best", "backprop", "adjoint", "device")
+        return (circuit is None or not circuit.shots) and execution_config.gradient_method in known
 
     supports_vjp = supports_derivatives
 
-    @staticmethod
-    def _takes_tensors(config: Any) -> bool:
-        return config.interface in (qml.math.Interface.TORCH, qml.math.Interface.NUMPY, None)
-
-    @staticmethod
-    def _gradient_method(config: Any) -> Any:
-        """PyTorch's tensors go into the compiled program as they are, which PennyLane calls backprop."""
-        if config.gradient_method != "best":
-            return config.gradient_method
-        return "backprop" if HloQubit._takes_tensors(config) else "adjoint"
-
     def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
+        """With backprop, the framework differentiates the compiled program, whose own gradient is the adjoint method."""
         config = config or ExecutionConfig()
-        method = self._gradient_method(config)
+        method = "backprop" if config.gradient_method == "best" else config.gradient_method
         is_adjoint = method in ("adjoint", "device")
         defaults = {
             "use_device_gradient": is_adjoint or method == "backprop",
@@ -137,9 +126,9 @@ class HloQubit(Device):
 
     def execute(self, circuits: Any, execution_config: Any = None) -> Any:
         results = tuple(map(self._results, circuits))
-        config = execution_config
-        keeps_tensors = config is not None and config.interface is qml.math.Interface.TORCH
-        return results if keeps_tensors and config.gradient_method == "backprop" else _to_numpy(results)
+        config = execution_config or ExecutionConfig()
+        keeps_tensors = config.interface is qml.math.Interface.TORCH and config.gradient_method == "backprop"
+        return results if keeps_tensors else _to_numpy(results)
 
     def _tracked(self, circuit: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The results as functions of the trainable parameters, and those."""

@@ -26,7 +26,10 @@ def _turns(tape: Translator, gates: Sequence[Any]) -> tuple[Any, ...]:
 
 def _sparse_mean(matrix: Any, state: torch.Tensor) -> torch.Tensor:
     entries = matrix.tocoo()
-    return (state[..., entries.row].conj() * torch.from_numpy(entries.data) * state[..., entries.col]).real.sum(-1)
+    products = (
+        qml.math.conj(state[..., entries.row]) * qml.math.convert_like(entries.data, state) * state[..., entries.col]
+    )
+    return qml.math.sum(qml.math.real(products), -1)
 
 
 def _exact(tape: Translator, wanted: Any) -> tuple[Readout, Finish | None]:

@@ -14,6 +14,7 @@ import torch
 from dialects.quantum.ir.channels import MAX_KRAUS_WIRES, NOISE_OPS
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.validation import MAX_UNITARY_WIRES
+from dialects.quantum.pennylane import frameworks
 from dialects.quantum.pennylane.programs import Input, Readout, Step, Structure, program_of
 
 MAX_TESTED_OUTCOMES = 16
@@ -29,13 +30,18 @@ _CHANNELS = {
 }
 
 
-def _tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
+def _tensor(value: Any, dtype: torch.dtype) -> Any:
+    """An array of Autograd's or JAX's stays one."""
     if isinstance(value, torch.Tensor):
         return value.to(dtype)
+    if frameworks.framework_of(value):
+        return value * (1 + 0j) if dtype.is_complex else qml.math.real(value) * 1.0
     return torch.from_numpy(np.array(value.toarray() if hasattr(value, "toarray") else value)).to(dtype)
 
 
-def stacked(values: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
+def stacked(values: Sequence[Any], dtype: torch.dtype) -> Any:
+    if framework := next(filter(None, map(frameworks.framework_of, values)), None):
+        return _tensor(qml.math.stack(list(values), like=framework), dtype)
     if not any(isinstance(value, torch.Tensor) for value in values):
         return _tensor(values, dtype)
     return torch.stack([torch.scalar_tensor(x, dtype=dtype) if type(x) is float else _tensor(x, dtype) for x in values])
@@ -54,16 +60,11 @@ def _rotation(word: Callable[[Any], str]) -> Callable[[Translator, Any], Step]:
     return lambda self, op: Step("pauli_rot", (self.number(op.data[0]), word(op), self.wires(op.wires)))
 
 
-def _with_array(name: str, array: Callable[[Any], Any] = lambda op: op.data[0]) -> Callable[[Translator, Any], Step]:
-    return lambda self, op: Step(name, (self.array(array(op)), self.wires(op.wires)))
-
-
 _UNITARIES: dict[type, Callable[[Translator, Any], Step]] = {
     qml.PauliRot: _rotation(lambda op: op.hyperparameters["pauli_word"]),
     qml.MultiRZ: _rotation(lambda op: "Z" * len(op.wires)),
     qml.FermionicSingleExcitation: _excitation,
     qml.FermionicDoubleExcitation: _excitation,
-    qml.QubitUnitary: _with_array("unitary"),
 }
 _IDLE = (qml.Identity, qml.Snapshot, qml.WireCut, qml.Barrier)
 
@@ -73,7 +74,12 @@ def _is_unitary(op: Any) -> bool:
         return True
     if isinstance(op, qml.ops.Adjoint | qml.ops.Controlled):
         return _is_unitary(op.base)
-    return type(op) in _UNITARIES and (type(op) is not qml.QubitUnitary or len(op.wires) <= MAX_UNITARY_WIRES)
+    return type(op) in _UNITARIES or _is_matrix(op)
+
+
+def _is_matrix(op: Any) -> bool:
+    is_gate = isinstance(op, qml.operation.Operation) and not isinstance(op, qml.Projector) and op.has_matrix
+    return is_gate and (type(op) is qml.QubitUnitary or not op.has_decomposition) and len(op.wires) <= MAX_UNITARY_WIRES
 
 
 def is_supported(op: Any) -> bool:
@@ -120,7 +126,7 @@ class Translator:
     def terms(self, sentence: Any) -> tuple[Input, tuple[str, ...]]:
         sentence = sentence or {qml.pauli.PauliWord({}): 0.0}
         weights = stacked(list(sentence.values()), torch.complex128)
-        return self.array(weights.real, torch.float64), _words(tuple(sentence), self.labels)
+        return self.array(qml.math.real(weights), torch.float64), _words(tuple(sentence), self.labels)
 
     def steps(self, ops: Iterable[Any]) -> tuple[Step, ...]:
         return tuple(step for op in ops for step in self._steps_of(op))
@@ -151,6 +157,13 @@ class Translator:
             numbers = tuple(self.outcomes[each] for each in op.meas_val.measurements)
             table = tuple(bool(op.meas_val.processing_fn(*x)) for x in itertools.product((0, 1), repeat=len(numbers)))
             return [step._replace(condition=(numbers, table)) for step in self._steps_of(op.base)]
+        if _is_matrix(op):
+            return [
+                Step(
+                    "unitary",
+                    (self.array(op.data[0] if kind is qml.QubitUnitary else op.matrix()), self.wires(op.wires)),
+                )
+            ]
         return self._irreversible(op, self.wires(op.wires))
 
     def _irreversible(self, op: Any, wires: tuple[int, ...]) -> list[Step]:
@@ -178,10 +191,18 @@ class Translator:
             )
         ]
 
-    def run(self, readouts: Sequence[Readout]) -> list[torch.Tensor]:
+    def run(self, readouts: Sequence[Readout]) -> list[Any]:
         shared, batched, *arrays = self._inputs
         program = program_of(Structure(len(self.labels), self._batch, self.is_mixed, self._steps, tuple(readouts)))
-        return program(stacked(shared, torch.float64), stacked(batched, torch.float64), *arrays)
+        inputs = stacked(shared, torch.float64), stacked(batched, torch.float64), *arrays
+        return frameworks.call(program, inputs, list(map(self._shape, readouts)))
+
+    def _shape(self, readout: Readout) -> frameworks.Shape:
+        """That of an exact result."""
+        rank = {"probs": 1, "state": 1, "density_matrix": 2}.get(readout.name, 0)
+        size = 2 ** len(readout.arguments[0] if rank and readout.arguments else self.labels)
+        sizes = (*[self._batch][: bool(self._batch)], *[size] * rank)
+        return frameworks.Shape(sizes, readout.name in ("state", "density_matrix"))
 
 
 def _under(step: Step, controls: tuple[int, ...], labels: Sequence[Any]) -> Step:

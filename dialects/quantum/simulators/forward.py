@@ -125,7 +125,7 @@ def _measure(
         total = zero + one
         if not is_checked:
             _require_state(total)
-        bit = q.split(ctx.uniform(zero.shape) * total >= zero)
+        bit = ext.random_uniform(zero.shape) * total >= zero
     else:
         bit = hlo.full(zero.shape, postselect, torch.bool)
         possible = (one if postselect else zero) > validation.min_probability(q.layout)
@@ -145,7 +145,7 @@ def _expval(
 ) -> Tensor:
     terms = q.flushed().paulis([Pauli.of(word) for word in words])
     if shots is not None:
-        is_plus = ctx.uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
+        is_plus = ext.random_uniform((*terms.shape, shots)) < hlo.unsqueeze((1 + terms) / 2, 2)
         terms = _unless_nan((2 * hlo.reduce("add", hlo.convert(is_plus, torch.float64), [2]) - shots) / shots, terms)
     return hlo.reduce("add", terms if coefficients is None else terms * weights_of(q, coefficients, len(words)), [1])
 

@@ -88,10 +88,6 @@ class PendingRegister:
         fine = functools.reduce(operator.and_, check_wires(self.layout, wires))
         return [hlo.select(fine, hlo.as_tensor(wire, torch.int64), place) for place, wire in enumerate(wires)]
 
-    def split(self, outcome: hlo.Tensor) -> hlo.Tensor:
-        """Announce that later steps depend on a random `outcome`, a small integer for each copy, and return that."""
-        return outcome
-
     def per_copy(self, x: hlo.Tensor, rank: int, dtype: torch.dtype = torch.float64) -> hlo.Tensor:
         """A tensor of `rank` dimensions, perhaps behind the batch size, with the number of copies in front."""
         return hlo.full((self.layout.copies, *x.shape[x.ndim - rank :]), x, dtype)
@@ -107,10 +103,6 @@ class LoweringContext:
     @property
     def name(self) -> str:
         return self.op.name.removeprefix("quantum.")
-
-    def uniform(self, shape: hlo.Shape) -> hlo.Tensor:
-        """Fresh random values in [0, 1), with the number of copies in front."""
-        return ext.random_uniform(shape)
 
     def allocate(self) -> PendingRegister:
         """The op's first result, in the zero state."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge import BridgeError, hlo
+from bridge import BridgeError, ext, hlo
 from dialects.quantum.ir import validation
 from dialects.quantum.ir.channels import CHANNELS, groups_of
 from dialects.quantum.ir.checks import Wire, check_isometry
@@ -29,8 +29,8 @@ def _exactly(q: PendingRegister, superoperator: Tensor, wires: Sequence[Wire]) -
     return hlo.full([q.layout.copies], 0, torch.int64)
 
 
-def _drawn(ctx: LoweringContext, q: PendingRegister, chances: Tensor) -> Tensor:
-    return q.split(drawn_term(chances, ctx.uniform([q.layout.copies])))
+def _drawn(q: PendingRegister, chances: Tensor) -> Tensor:
+    return drawn_term(chances, ext.random_uniform([q.layout.copies]))
 
 
 def _jump(q: PendingRegister, operators: Tensor, norms: Tensor, term: Tensor, wires: Sequence[Wire]) -> None:
@@ -55,7 +55,7 @@ def _channel(ctx: LoweringContext, q: PendingRegister, probability: Tensor, wire
             terms.append(_exactly(q, constant + hlo.convert(p, torch.complex128) * linear + root * damped, group))
             continue
         if record.words:
-            terms.append(term := _drawn(ctx, q, weights))
+            terms.append(term := _drawn(q, weights))
             for place, wire in enumerate(group):
                 errors = hlo.constant(np.stack([PAULIS[word[place]] for word in record.words]))
                 q.steps.append(Step(wire, (), None, hlo.gather(errors, [term])))
@@ -65,7 +65,7 @@ def _channel(ctx: LoweringContext, q: PendingRegister, probability: Tensor, wire
         # K†K is diagonal for each term of a damping.
         effects = hlo.reduce("add", hlo.unary("real", hlo.conjugate(operators) * operators), [2])
         norms = hlo.reduce("add", effects * hlo.unsqueeze(q.flushed().probabilities(group), 1), [2])
-        terms.append(_drawn(ctx, q, weights * norms))
+        terms.append(_drawn(q, weights * norms))
         _jump(q, operators, norms, terms[-1], group)
     return [q, hlo.stack(terms, 1)]
 
@@ -87,10 +87,10 @@ def _kraus(ctx: LoweringContext, q: PendingRegister, matrices: Tensor, wires: Se
     reduced = hlo.dot(means, hlo.constant(np.stack(list(basis.values())) / size), ([1], [0]))
     products = hlo.dot(operators, reduced, ([3], [1]), ([0], [0])) * hlo.conjugate(operators)
     norms = hlo.reduce("add", hlo.unary("real", products), [2, 3])
-    _jump(q, operators, norms, term := _drawn(ctx, q, norms), wires)
+    _jump(q, operators, norms, term := _drawn(q, norms), wires)
     return [q, term]
 
 
 @rule("misread")
 def _misread(ctx: LoweringContext, bits: Tensor, probability: Tensor) -> Tensor:
-    return misread(bits, probability, ctx.uniform(bits.shape))
+    return misread(bits, probability, ext.random_uniform(bits.shape))

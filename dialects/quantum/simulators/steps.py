@@ -82,16 +82,16 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Angle:
-    """A multiple of the op's parameter `name`."""
+class Multiple:
+    """A multiple of the parameter that `key` names."""
 
-    name: str
+    key: Any
     factor: float = 1.0
 
-    def __mul__(self, factor: float) -> _Angle:
-        return _Angle(self.name, self.factor * factor)
+    def __mul__(self, factor: float) -> Multiple:
+        return Multiple(self.key, self.factor * factor)
 
-    def __neg__(self) -> _Angle:
+    def __neg__(self) -> Multiple:
         return self * -1.0
 
 
@@ -99,7 +99,7 @@ class _Angle:
 def template(name: str, word: str | None, wires: int, controls: int, adjoint: bool) -> list[tuple[Any, ...]]:
     """Each step's target, controls, matrix and angle's name. Wires are positions in the op's, then in its controls."""
     places = {"wires": range(wires), "controls": range(wires, wires + controls), "word": word, "adjoint": adjoint}
-    calls = calls_of(name, places | {key: _Angle(key) for key in angle_names(name)}, cnots_are_free=True)
+    calls = calls_of(name, places | {key: Multiple(key) for key in angle_names(name)}, cnots_are_free=True)
     return [row for call in calls for row in _rows(call)]
 
 
@@ -109,11 +109,11 @@ def _rows(whole: Call) -> list[tuple[Any, ...]]:
     for call in expand([whole], lambda call: GATES[call.name].is_elementary):
         (matrix,), (angle,) = GATES[call.name].factors, call.angles or [None]
         matrix = matrix.adjoint if call.adjoint else matrix
-        if isinstance(angle, _Angle):
+        if isinstance(angle, Multiple):
             matrix = matrix if angle.factor == 1 else dataclasses.replace(matrix, rate=matrix.rate * angle.factor)
         elif angle is not None:
             matrix = fixed(matrix.at(angle))
-        rows.append((call.wires[-1], (*call.controls, *call.wires[:-1]), matrix, getattr(angle, "name", None)))
+        rows.append((call.wires[-1], (*call.controls, *call.wires[:-1]), matrix, getattr(angle, "key", None)))
     return rows
 
 

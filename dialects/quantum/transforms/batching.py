@@ -43,5 +43,5 @@ def _batched(op: Any, size: int, shapes: Mapping[str, Sequence[int]], results: S
 def register_rules() -> None:
     """Give each op that has been defined its rule. A table has none, since it fixes which angles have a batch."""
     for op in DEFINED:
-        if "table" not in ext.bind(op, (), {}) and op not in (ops.shot_count, ops.misread):
+        if {"table", "description"}.isdisjoint(ext.bind(op, (), {})) and op not in (ops.shot_count, ops.misread):
             ext.register_batching(op, functools.partial(_batched, op))

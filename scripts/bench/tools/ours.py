@@ -10,7 +10,7 @@ import torch
 
 import bridge
 from dialects import quantum as qu
-from scripts.bench.tools import pytorch
+from scripts.bench.tools import ours_structured, pytorch
 from scripts.bench.tools.hybrid import training_step
 from scripts.bench.workloads import WARM_UPS, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
 
@@ -51,13 +51,7 @@ def _energy(circuit: Circuit) -> Callable[[Tensor], Tensor]:
 
 
 def _circuit(circuit: Circuit) -> Call:
-    energy, theta = _energy(circuit), torch.from_numpy(circuit.theta).requires_grad_(circuit.gradient)
-
-    def call() -> list[float]:
-        value = energy(theta)
-        return [value.item(), *([torch.autograd.grad(value, theta)[0].norm().item()] if circuit.gradient else [])]
-
-    return call
+    return ours_structured.timed(_energy(circuit), circuit.theta, circuit.gradient)
 
 
 def _slope(circuit: Circuit) -> Slope:
@@ -68,19 +62,6 @@ def _slope(circuit: Circuit) -> Slope:
         return value.item(), torch.autograd.grad(value, theta)[0].numpy()
 
     return slope
-
-
-def _layer(features: Tensor, angles: Tensor) -> Tensor:
-    batch, qubits = features.shape
-    q = qu.alloc(qubits, batch=batch)
-    for wire in range(qubits):
-        q = qu.ry(q, features[:, wire], wire)
-    for layer in range(len(angles)):
-        for wire in range(qubits):
-            q = qu.rot(q, angles[layer, wire, 0], angles[layer, wire, 1], angles[layer, wire, 2], wire)
-        for wire in range(qubits):
-            q = qu.cnot(q, wire, (wire + 1) % qubits)
-    return qu.expval_z(q)
 
 
 def _feedback(workload: Feedback) -> Call:
@@ -118,5 +99,7 @@ def prepare(workload: Workload) -> Call | None:
     if isinstance(workload, NewProcess):
         return workload.running(_TINY_GRADIENT)
     if isinstance(workload, Classifier):
-        return training_step(workload, _layer, bridge.compile)
-    return _feedback(workload) if isinstance(workload, Feedback) else pytorch.compiled_by(bridge.compile, workload)
+        return training_step(workload, ours_structured.rot_layers, bridge.compile)
+    if isinstance(workload, Feedback):
+        return _feedback(workload)
+    return ours_structured.prepare(workload) or pytorch.compiled_by(bridge.compile, workload)

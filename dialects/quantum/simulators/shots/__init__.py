@@ -1,0 +1,1 @@
+"""Running all the shots of `qu.shots` together."""
