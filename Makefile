@@ -73,7 +73,11 @@ compare-backends: .venv/installed
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
-PEERS := .venv-bench-catalyst/installed .venv-bench-simulators/installed
+# Clifft needs Python 3.12.
+PYTHON_3_12 ?= python3.12
+.venv-bench-clifford/installed: PYTHON = $(PYTHON_3_12)
+
+PEERS := $(patsubst scripts/bench/%.txt,.venv-bench-%/installed,$(wildcard scripts/bench/*.txt))
 
 .PHONY: second-order
 second-order: .venv/installed
@@ -96,15 +100,19 @@ install-check: .venv/installed
 	$(BIN)/python -m scripts.install_check
 
 # Catalyst pins another JAX, and neither it nor Qiskit is needed to use the compiler.
-.PHONY: interop
-.venv-catalyst/installed .venv-qiskit/installed: .venv-%/installed: scripts/interop/requirements-%.txt
+.PHONY: interop qasm-corpus
+.venv-catalyst/installed .venv-qiskit/installed .venv-peers/installed: .venv-%/installed: scripts/interop/requirements-%.txt
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet --requirement $<
 	touch $@
 
-interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed
+interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed .venv-peers/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
+	.venv-peers/bin/pytest --numprocesses 2 tests/dialects/quantum/peers
 	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py $(addprefix tests/dialects/quantum/test_,fusion.py random_programs.py derivative_properties.py)
+
+qasm-corpus: .venv-peers/installed
+	.venv-peers/bin/python -m scripts.interop.qasm_corpus $(or $(FOLDER),$(error name the folder: make $@ FOLDER=...))
 
 .PHONY: classical op-speed ir-size
 classical: .venv/installed

@@ -5,14 +5,18 @@ import pytest
 
 from examples import (
     classifier,
+    dissociation,
     learned_feedback,
     lih_energy,
     natural_gradient,
+    noisy_vqe,
     phase_estimation,
     physics_informed,
     qaoa,
+    quench,
     repeat_until_success,
     repetition_code,
+    surface_code,
     teleport,
     vqe,
 )
@@ -72,6 +76,25 @@ def test_the_physics_informed_network_solves_its_equation():
 def test_the_learned_feedback_is_the_best_there_is():
     fidelity, best = learned_feedback.main()
     assert fidelity == pytest.approx(best, abs=1e-9)
+
+
+def test_uccsd_is_exact_for_h2_at_every_bond_length():
+    assert dissociation.main() < 1e-8
+
+
+def test_extrapolation_gives_chemical_accuracy():
+    errors = noisy_vqe.main()
+    assert abs(errors["extrapolated"]) < 1.6e-3 < errors["noise × 1"] < errors["noise × 3"] < errors["noise × 5"]
+
+
+def test_the_entropy_after_a_quench_is_the_matrix_exponentials():
+    assert quench.main() < 5e-3  # The error of the product formula.
+
+
+def test_a_larger_surface_code_fails_less_often(tmp_path):
+    (small,), (large,) = surface_code.main(tmp_path / "rates.png", (3, 5), [0.002], 20_000)
+    assert 0 < large < small < 0.01
+    assert (tmp_path / "rates.png").stat().st_size
 
 
 def test_the_accelerator_is_the_tutorials_and_trains_its_model():

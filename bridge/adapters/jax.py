@@ -32,6 +32,9 @@ def _usual_log_level() -> int:
     return int(os.environ.get("TF_CPP_MIN_LOG_LEVEL", 1))  # As in JAX.
 
 
+utils.absl_set_min_log_level(_usual_log_level())  # JAX does so through the environment, which is too late by now.
+
+
 @functools.cache
 def _cpu_client() -> Any:
     # A client of our own leaves JAX's backends unstarted and runs programs on the calling thread.

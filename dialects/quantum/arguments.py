@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -21,6 +23,21 @@ Wires: TypeAlias = Wire | Iterable[Wire]
 Angle: TypeAlias = float | torch.Tensor
 
 _CONSUMED, _FRESH = "_consumed_by", "_is_fresh"
+
+
+class Step(NamedTuple):
+    op: Any
+    q: Register
+    args: tuple[Any, ...]
+    result: Any
+
+
+class _Log(threading.local):
+    steps: list[Step] | None = None
+    is_dry = False
+
+
+_log = _Log()
 
 
 def is_eager(q: object) -> bool:
@@ -72,10 +89,23 @@ def call(op: Any, q: Register, *args: Any) -> Any:
     return op(q, *args)
 
 
+@contextlib.contextmanager
+def logging_steps(*, is_dry: bool = False) -> Iterator[list[Step]]:
+    """During capture, list the ops that consume a register in the enclosed code. A dry run leaves them out."""
+    outer, _log.steps, _log.is_dry = (_log.steps, _log.is_dry), [], is_dry
+    try:
+        yield _log.steps
+    finally:
+        _log.steps, _log.is_dry = outer
+
+
 def consuming(op: Any, q: Register, *args: Any) -> Any:
     """Call an op, and mark `q` as consumed by it."""
     if isinstance(q, torch.Tensor) and not is_eager(q):
-        return ext.call_op(op, q, *args)
+        result = q if _log.is_dry else ext.call_op(op, q, *args)
+        if _log.steps is not None:
+            _log.steps.append(Step(op, q, args, result))
+        return result
     unconsumed(q)
     name = op.name().partition("::")[2]
     if tape.is_open() and name in ops.UNITARIES:

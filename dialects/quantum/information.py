@@ -47,7 +47,7 @@ def entropy(q: Register, wires: Wires) -> Tensor:
     # Both parts of a pure state have the same.
     chances = torch.linalg.eigvalsh(density_matrix(q, kept if layout.is_mixed else min(kept, others, key=len)))
     counted = torch.where(chances <= _noise_floor(chances), 1.0, chances)
-    return -(counted * counted.log()).sum(-1)
+    return 0.0 - (counted * counted.log()).sum(-1)  # A minus sign alone would give -0.0.
 
 
 def _square_root(matrix: Tensor) -> Tensor:

@@ -175,7 +175,7 @@ def noise_model(gates: Mapping[str, Callable[..., Register]] | None = None, read
 def _gate_names(node: fx.Node) -> Sequence[str]:
     if node.target is not ops.gates:
         return [ops.UNITARY_NAMES[node.target]] if node.target in ops.UNITARY_NAMES else []
-    table = Table.parse(node.args[3])
+    table = Table.parse(str(node.args[3]))
     return [table.gates[k].name for k in table.order]
 
 

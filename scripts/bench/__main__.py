@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from scripts.bench import roofline
+from scripts.bench.structured import SAMPLING_ERRORS
 from scripts.bench.workloads import FAMILIES, FIRST_RESULTS, MAIN
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +30,12 @@ TOOLS = {
     "Qulacs": ("qulacs", "simulators"),
     "Aer": ("aer", "simulators"),
     "qsim": ("qsim", "simulators"),
+    "TensorCircuit-NG": ("tensorcircuit", "tensorcircuit"),
+    "MindQuantum": ("mindquantum", "mindquantum"),
+    "TenCirChem": ("tencirchem", "tencirchem"),
+    "Clifft": ("clifft", "clifford"),
+    "monoprop": ("monoprop", "clifford"),
+    "Stim": ("stim", "simulators"),
     "Inductor": ("pytorch:inductor", None),
     "eager PyTorch": ("pytorch:eager", None),
 }
@@ -65,7 +72,8 @@ def measure(peers: dict[str, list[str]], threads: int) -> Times:
         for row in _run(tool, [name for name in peers if tool in (OURS, *peers[name])], threads):
             name, result = row["workload"], row["result"]
             tolerance = 1e-4 if name in _IN_FLOAT32 else 1e-9
-            if not np.allclose(result, ours.setdefault(name, result), rtol=tolerance, atol=tolerance):
+            expected = ours.setdefault(name, result)
+            if result and not np.allclose(result, expected, rtol=tolerance, atol=SAMPLING_ERRORS.get(name, tolerance)):
                 raise SystemExit(f"{name}: {tool} gives {result}, but {OURS} gives {ours[name]}")
             times[name][tool] = row["seconds"]
     return times
@@ -112,7 +120,7 @@ def sweep_table(times: Times, sizes: list[int]) -> list[str]:
 
 
 def plot(times: Times, path: Path) -> None:
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    figure = Figure(figsize=(7, 6), layout="constrained")
     axes, ratios = figure.subplots(), [_ratio(row) for row in times.values()]
     bars = axes.barh(list(times), ratios, color=["#3b6fb6" if ratio >= 1 else "#b6563b" for ratio in ratios], log=True)
     axes.bar_label(

@@ -124,7 +124,7 @@ class Memory:
 
 @dataclasses.dataclass(frozen=True)
 class Quanvolution:
-    """The mean square of ⟨Z⟩ over patches that are embedded by RY, after layers of Rot and CNOTs; and its gradient's norm."""
+    """The mean square of ⟨Z⟩ over patches embedded by RY, after layers of Rot and CNOTs, and its gradient's norm."""
 
     patches: int = 10_000
     qubits: int = 4

@@ -93,7 +93,7 @@ def _writes_to(holder: Holder, old: Contents, new: Contents) -> Iterator[Write]:
 def find_writes(snapshot: Snapshot, since: Mapping[Holder, Contents] = types.MappingProxyType({})) -> list[Write]:
     """How the holders differ from their contents in `since`, or else from those that they were reached with."""
     with without_function_modes():
-        states = ((h, h.named(since.get(h, h.contents)), h.now()) for h in snapshot.holders.values())
+        states = ((h, h.named(since.get(h, h.contents)), h.now()) for h in list(snapshot.holders.values()))
         return [write for state in states for write in _writes_to(*state)]
 
 
@@ -109,7 +109,7 @@ def refusing_assignments(subject: str) -> Iterator[None]:
     """Report and undo the writes of a region's rehearsal: Python runs it once, whatever happens at run time."""
     monitor: Monitor | None = context.monitor
     with without_function_modes():
-        before = {holder: holder.read() for holder in monitor.snapshot.holders.values()} if monitor else {}
+        before = {holder: holder.read() for holder in list(monitor.snapshot.holders.values())} if monitor else {}
     yield
     if monitor is None:
         return

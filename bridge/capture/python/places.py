@@ -98,7 +98,7 @@ class State:
         roots |= {write.path(): write.new for write in find_writes(known)}
         with without_function_modes():
             self._snapshots = known, _LocalState(roots, known)
-            self._before = {h: h.read() for snapshot in self._snapshots for h in snapshot.holders.values()}
+            self._before = {h: h.read() for snapshot in self._snapshots for h in list(snapshot.holders.values())}
 
     def is_old(self, value: Any) -> bool:
         """Whether an object was there before the region."""

@@ -163,7 +163,7 @@ def refuse_forced_method() -> None:
 
 
 def lower(module: ir.Operation, device: Any, obstacles: Mapping[ir.Operation, str] | None = None) -> None:
-    """Replace the dialect's ops by calls to `device`, a `Device`. `obstacles` kept some registers from a quicker way."""
+    """Replace the dialect's ops by calls to `device`, a `Device`. `obstacles` kept registers from a quicker way."""
     refuse_forced_method()
     lowering = _Lowering(device)
     for op in ext.walk(module):

@@ -70,7 +70,7 @@ def _clifford(gate: Placed) -> list[tuple[str, str]]:
     """Stim's names and targets."""
     try:
         if gate.name in GATES and not GATES[gate.name].angles:
-            calls = decomposed(*calls_of(gate.name, gate._asdict()), frozenset(CLIFFORD_GATES))
+            calls = decomposed(calls_of(gate.name, gate._asdict())[0], frozenset(CLIFFORD_GATES))
             return [(GATES[call.name].stim or "", " ".join(map(str, call.wires))) for call in calls]
     except BridgeError:
         pass
@@ -168,7 +168,7 @@ class _Writer:
             return None
         operands *= 2 if len(operands) < len(origin.op.operands) else 1  # type: ignore[union-attr]
         is_inverted = origin.name == "not" or (origin.name == "compare" and relation == "EQ")
-        return functools.reduce(operator.xor, operands, _ONE if is_inverted else _Parity())  # type: ignore[arg-type]
+        return functools.reduce(operator.xor, operands, _ONE if is_inverted else _Parity())
 
     def leaves(self, numbers: np.ndarray, found: dict[int, Source]) -> None:
         """Add the sources that these elements are computed from, as far back as they are all parities."""
@@ -197,7 +197,7 @@ def _analyze(shots: Shots) -> Plan:
     needed += [x.numbers for check in checks for x in check.operands]
     for numbers in (*needed, np.array([number for check in checks for number, _ in check.tests], int)):
         writer.leaves(numbers, leaves)
-    groups = [
+    groups: list[list[int]] = [
         row.numbers.ravel().tolist() if row and flag else [] for row, flag in zip(shots.rows, is_direct, strict=True)
     ]
     groups.append([source.first + k for source in leaves.values() for k in range(int(np.prod(source.shape)))])
@@ -235,7 +235,7 @@ def _analyze(shots: Shots) -> Plan:
 
 def lower_shots(module: ext.ir.Operation) -> dict[ext.ir.Operation, str]:
     """Replace each loop of shots that the sampler can run. For the first register of each other, say why not."""
-    obstacles = {}
+    obstacles: dict[ext.ir.Operation, str] = {}
     while loop := next((op for op in reversed(ext.walk(module)) if _is_open(op, obstacles)), None):
         start: Any = loops.first_register(loop)
         try:

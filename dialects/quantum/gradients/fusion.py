@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from bridge import ext
 from bridge.ext import example
@@ -29,7 +29,7 @@ from dialects.quantum.simulators.plans import Obstacle
 from dialects.quantum.simulators.unrolling import tracer
 from dialects.quantum.simulators.unrolling.tracer import MAX_FOLLOWED_ELEMENTS, Gate
 
-aten, Tensor = torch.ops.aten, torch.Tensor
+aten = torch.ops.aten
 _MOVING = ("select", "slice", "view", "reshape", "unsqueeze", "squeeze", "t", "transpose", "permute", "index", "unbind")
 _COPYING = (aten.clone.default, aten.alias.default)
 _READOUTS = (ops.expval, ops.expval_z, ops.probs)
@@ -279,8 +279,8 @@ class _Fuser(ext.Rewriter):
 
     def _node(self, value: Any) -> Any:
         """The node of a value, or of the source of picked elements."""
-        if isinstance(value, fx.Node) or (type(value) is _Picked and value.node is not None):
-            return self.read(getattr(value, "node", value))
+        if isinstance(own := value.node if type(value) is _Picked else value, fx.Node):
+            return self.read(own)
         if type(value) is _Picked and value.positions is None:
             return self._node(value.source)
         if type(value) is _Picked:
@@ -305,7 +305,7 @@ class _Fuser(ext.Rewriter):
                 kind = example(source).ndim - 1
             elif type(angle) is _Picked and angle.positions is not None and not angle.positions.ndim:
                 source, position, kind = self._node(angle.source), int(angle.positions), 0
-            elif type(angle) is _Picked or getattr(angle, "ndim", 0):
+            elif type(angle) is _Picked or (isinstance(angle, Tensor) and angle.ndim):
                 source, position = self._node(angle), 0
                 kind = example(source).ndim
             else:

@@ -63,7 +63,7 @@ FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt", 
 FUNCTIONS |= {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "ceiling": "ceil", "ln": "log"}
 """Those of one real number, each with its name in `math` and in `torch`."""
 _MEANINGS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    **{name: (function, function) for name, function in _SAME.items()},  # type: ignore[misc]
+    **{name: (function, function) for name, function in _SAME.items()},
     **{name: (getattr(math, own), getattr(torch, own)) for name, own in FUNCTIONS.items()},
     "**": (_power, operator.pow),
     "<<": (_shifted, operator.lshift),

@@ -118,7 +118,7 @@ class _Reader(Evaluator):
                 limits.require_bits(self.qubit_count)
                 self.define(name.name, Qubits(range(first, self.qubit_count), count is not None))
             case ast.ClassicalDeclaration() | ast.ConstantDeclaration():
-                start = node.init_expression and self.value(node.init_expression)
+                start = self.value(node.init_expression) if node.init_expression else None
                 is_constant = isinstance(node, ast.ConstantDeclaration)
                 self.declare(node.identifier.name, self.type(node.type), start, is_constant=is_constant)
             case ast.IODeclaration():
@@ -131,7 +131,7 @@ class _Reader(Evaluator):
             case ast.AliasStatement(target=name, value=qubits):
                 self.define(name.name, self.qubits(qubits))
             case ast.QuantumGateDefinition() | ast.SubroutineDefinition():
-                (sizer := _Sizer(self.names)).visit(ast.Program(node.body))
+                (sizer := _Sizer(self.names)).visit(ast.Program([*node.body]))
                 prefix = "gate " * isinstance(node, ast.QuantumGateDefinition)
                 self.define(prefix + node.name.name, _Definition(node, sizer.size))
             case ast.ExpressionStatement(expression=ast.FunctionCall() as call) if call.name.name in self.names:
@@ -150,7 +150,7 @@ class _Reader(Evaluator):
                 if self.exits.get(type(node)) != self.out.depth:
                     what = f"{_KEYWORDS[type(node)]} under a condition that is known only at run time"
                     raise unsupported(what, "put the rest under the opposite condition, or into the loop's test")
-                raise _Jump(node, getattr(node, "expression", None) and self.value(node.expression))
+                raise _Jump(node, (given := getattr(node, "expression", None)) and self.value(given))
             case ast.Box(body=body) | ast.CompoundStatement(statements=body):
                 self._block(body)
             case ast.Include(filename=name):

@@ -202,6 +202,11 @@ class Evaluator(abc.ABC):
                 return self.find(name, Variable, "a classical variable").value
             case ast.UnaryExpression(op=op, expression=operand):
                 return qasm_types.unary(op.name, self.value(operand))
+            case ast.BinaryExpression(
+                op=op, lhs=ast.IntegerLiteral(value=top), rhs=ast.IntegerLiteral(value=bottom)
+            ) if op.name == "/" and self.version != 2 and bottom and top % bottom:
+                cause = f"{top} / {bottom} is {top // bottom} in OpenQASM 3, but is mostly meant as {top / bottom:.4g}"
+                raise BridgeError(cause, fix=f"write {top}.0 / {bottom}, or {top // bottom}")
             case ast.BinaryExpression(op=op, lhs=lhs, rhs=rhs):
                 a, b = self.value(lhs), self.value(rhs)
                 is_real = self.version == 2 and op.name != "=="
@@ -235,7 +240,7 @@ class Evaluator(abc.ABC):
         else:
             if indices:
                 bits = as_bits(variable.value)
-                places = functools.reduce(self.pick, indices, range(len(bits)))
+                places: Any = functools.reduce(self.pick, indices, list(range(len(bits))))
                 changed = dict(zip(places, as_bits(value, len(places)), strict=True))
                 value = Value(variable.type, number_of([changed.get(k, bit) for k, bit in enumerate(bits)]))
             cells, parts = variable.cells, [qasm_types.cast(value, variable.type).content]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Channel:
         """
 
         def summed(weights: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-            return sum(w * np.kron(a, b.conj()) for w, a, b in zip(weights, left, right, strict=True))
+            return np.sum([w * np.kron(a, b.conj()) for w, a, b in zip(weights, left, right, strict=True)], axis=0)
 
         base, fixed, damped = self.base, self.fixed, self.damped
         lost, mixed = summed(base, damped, damped), summed(base, fixed, damped) + summed(base, damped, fixed)
@@ -77,7 +78,7 @@ CHANNELS = {channel.name: channel for channel in _RECORDS}
 NOISE_OPS = (*CHANNELS, "kraus")
 
 
-def groups_of(name: str, wires: Sequence[int]) -> list[Sequence[int]]:
+def groups_of(name: str, wires: Sequence[Any]) -> list[Sequence[Any]]:
     """The wires of each use of a channel. One op of a channel in the table applies it to several in turn."""
     count = CHANNELS[name].wire_count if name in CHANNELS else len(wires)
     return [wires[start : start + count] for start in range(0, len(wires), count)]

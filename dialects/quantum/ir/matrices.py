@@ -35,8 +35,9 @@ class GateMatrix:
 
     @functools.cached_property
     def conjugate(self) -> GateMatrix:
-        parts = self.constant, self.cosine, self.sine
-        return GateMatrix(*(x.conj() for x in parts), self.rate) if any(x.imag.any() for x in parts) else self
+        if not any(x.imag.any() for x in (self.constant, self.cosine, self.sine)):
+            return self
+        return GateMatrix(self.constant.conj(), self.cosine.conj(), self.sine.conj(), self.rate)
 
     @functools.cached_property
     def is_diagonal(self) -> bool:

@@ -50,6 +50,13 @@ def _expand_observables(circuit: Any) -> Any:
     return qml.transforms.broadcast_expand(circuit) if is_batched else ([circuit], _first)
 
 
+@qml.transform
+def _expand_trained_batches(circuit: Any) -> Any:
+    """PennyLane can multiply by a Jacobian only where each parameter is one number."""
+    is_batched = circuit.batch_size and any(map(qml.math.ndim, circuit.get_parameters()))
+    return qml.transforms.broadcast_expand(circuit) if is_batched else ([circuit], _first)
+
+
 def _one_or_all(parts: Sequence[Any]) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
@@ -85,7 +92,7 @@ class HloQubit(Device):
     supports_vjp = supports_derivatives
 
     def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
-        """With backprop, the framework differentiates the compiled program, whose own gradient is the adjoint method."""
+        """With backprop, the framework differentiates the compiled program, whose gradient is the adjoint method."""
         config = config or ExecutionConfig()
         method = "backprop" if config.gradient_method == "best" else config.gradient_method
         is_adjoint = method in ("adjoint", "device")
@@ -106,6 +113,8 @@ class HloQubit(Device):
         pipeline.add_transform(preprocess.validate_measurements, name=self.name)
         pipeline.add_transform(_expand_observables)
         pipeline.add_transform(_split_if_needed)
+        if config.gradient_method in ("adjoint", "device") and not config.use_device_jacobian_product:
+            pipeline.add_transform(_expand_trained_batches)
         return pipeline
 
     def _labels(self, circuit: Any) -> list[Any]:

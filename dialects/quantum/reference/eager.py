@@ -58,8 +58,9 @@ def _two_sided(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def either(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not is_mixed(q):
             return formula(q, *args, **kwargs)
-        left = density(formula(q.reshape(*q.shape[:-2], -1, 2), *args, **kwargs).reshape(q.shape))
-        return formula(register(left.mH.flatten(-2)), *args, **kwargs).reshape(q.shape)
+        left = formula(q.reshape(*q.shape[:-2], -1, 2), *args, **kwargs).reshape(*q.shape[:-1], -1, 2)
+        real, imaginary = left.transpose(-3, -2).flatten(-3, -2).unbind(-1)  # vmap has no rule for a lazy conjugate.
+        return formula(torch.stack([real, -imaginary], -1), *args, **kwargs).reshape(q.shape)
 
     return either
 

@@ -92,6 +92,10 @@ def replace_circuit_op(op: ir.Operation, plan: Plan) -> None:
     ext.replace(op, [result.value for result in results])
 
 
+def _order(first: ir.Operation, second: ir.Operation) -> int:
+    return -1 if first.is_before_in_block(second) else 1
+
+
 class Life:
     """The life that starts at an `alloc`. Making one raises an `Obstacle` unless that is gates and then readouts."""
 
@@ -106,9 +110,7 @@ class Life:
                         "a gate is inside a branch" if hasattr(event, "placed") else _EVENTS.get(type(event), MIDWAY)
                     )
         last, layout = _register_of(self._chain[-1]), self._tracer.layout
-        self._readouts = sorted(
-            set(ext.users(last)), key=functools.cmp_to_key(lambda a, b: -1 if a.is_before_in_block(b) else 1)
-        )
+        self._readouts = sorted(set(ext.users(last)), key=functools.cmp_to_key(_order))
         self.first_result = self._readouts[0]
         self._needs = [self._need(op, layout) for op in self._readouts]
         gates = [event.placed for event in self._tracer.events]

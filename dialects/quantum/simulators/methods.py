@@ -18,6 +18,7 @@ from dialects.quantum.ir.channels import CHANNELS
 from dialects.quantum.ir.circuits import Circuit
 from dialects.quantum.ir.gates import GATES
 from dialects.quantum.ir.register import MAX_SIMULATED, Layout
+from dialects.quantum.ir.tables import Table
 from dialects.quantum.simulators import lives, lowering, parts, plans
 from dialects.quantum.simulators.cones import LIGHT_CONE
 from dialects.quantum.simulators.pauli_basis import PAULI_BASIS
@@ -36,9 +37,10 @@ _MARGIN = 0.7
 """The costs are rough, so a method must be so much cheaper than the dense one."""
 _MIN_ANALYZED_BITS = 8
 _ALLOCS, _FUSED = ("quantum.alloc", "quantum.alloc_mixed"), ("quantum.circuit", "quantum.circuit_backward")
-_CLIFFORD = {f"quantum.{name}" for name, record in (*GATES.items(), *CHANNELS.items()) if record.stim}
-_CLIFFORD |= {
-    f"quantum.{name}" for name in ("alloc", "measure", "misread", "barrier", "kraus", "clone", *lives.READOUTS)
+_CLIFFORD = {
+    *(name for name, gate in GATES.items() if gate.stim),
+    *(name for name, channel in CHANNELS.items() if channel.stim),
+    *("alloc", "measure", "misread", "barrier", "kraus", "clone", *lives.READOUTS),
 }
 
 
@@ -62,11 +64,16 @@ class Decision:
 
     def announce(self) -> None:
         reason = self.plan.reason if self.plan and self.method != DENSE else self.others or "it was asked for"
-        ext.method_request().choices.append(ext.MethodChoice(str(self.layout), self.method, reason, self.where))
+        choices, choice = (
+            ext.method_request().choices,
+            ext.MethodChoice(str(self.layout), self.method, reason, self.where),
+        )
+        if getattr(self.subject, "name", None) != "quantum.circuit_backward" or choice not in choices:
+            choices.append(choice)
 
 
 def max_steps(layout: Layout) -> float:
-    """How many ops an analysis may unroll. That takes time whether or not a method applies, so it must stand to gain."""
+    """How many ops an analysis may unroll. That takes time even if no method applies, so it must stand to gain."""
     if ext.method_request().method != AUTO or layout.index_bits > 28:
         return 2_000_000
     return 50_000 if layout.copies << layout.index_bits > 1 << 14 else 3000
@@ -154,7 +161,7 @@ def _decisions(module: ir.Operation, is_native: bool) -> Iterator[Decision]:
                 taken.update(ext.walk(loop))
                 yield decision
     for op in ops:
-        if op.name in _ALLOCS and op not in taken:
+        if op.name in _ALLOCS and op not in taken and ext.users(op.result):
             with ext.before(op):
                 layout, where = Layout.of_type(op.result.type), ext.source_line(op.location)
                 if None in layout.batch:
@@ -172,11 +179,17 @@ def _decisions(module: ir.Operation, is_native: bool) -> Iterator[Decision]:
             yield decision
 
 
+def _quantum_names(op: ir.Operation) -> list[str]:
+    if op.name == "quantum.gates":
+        return [gate.name for gate in Table.parse(op.attributes["table"].value).gates]
+    return [op.name.removeprefix("quantum.")] if op.name.startswith("quantum.") else []
+
+
 def _require_memory(decision: Decision, module: ir.Operation, states: int = 1) -> None:
     if decision.method != DENSE:
         assert decision.plan is not None
         return ext.require_memory(decision.plan.memory, f"{decision.layout} by {decision.method}", "use fewer qubits")
-    names = {op.name for op in ext.walk(module) if op.name.startswith("quantum.")}
+    names = {name for op in ext.walk(module) for name in _quantum_names(op)}
     advice = f"no other method applies ({decision.others}); " * bool(decision.obstacles)
     advice += 'the circuit is Clifford, so use target="stim" or --target stim, or else ' * (names <= _CLIFFORD)
     try:
@@ -212,6 +225,9 @@ def require_memory(module: ir.Operation) -> None:
 
 def lower(module: ir.Operation, *, native: bool) -> None:
     """Lower every register by the method that its life allows."""
+    for op in ext.walk(module):
+        if op.name in _ALLOCS and not ext.users(op.result):
+            op.erase()
     decisions = list(_decisions(module, native))
     for decision in decisions:
         if decision.method == DENSE and decision.layout.index_bits > MAX_SIMULATED:

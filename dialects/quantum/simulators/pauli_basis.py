@@ -42,7 +42,7 @@ _ZERO_STATE = np.array([1.0, 0, 0, 1])
 class _Factor(NamedTuple):
     """The matrix Σ feature · `parts`, on one wire or two.
 
-    The features of an angle are 1, and the cos and the sin of it and of twice it. A probability's are 1, p and √(1 - p).
+    The features of an angle are 1, and the cos and sin of it and of twice it. A probability's are 1, p and √(1 - p).
     """
 
     parts: np.ndarray
@@ -92,7 +92,7 @@ def _factors(gate: Placed) -> list[tuple[tuple[int, ...], _Factor]]:
     if gate.name == "kraus":
         if len(gate.wires) > 2:
             raise Obstacle(f"{plans.title(gate)} acts on more than two")
-        return [(gate.wires, _constant(_transfer(sum(np.kron(x, x.conj()) for x in kraus_matrices(gate)))))]
+        return [(gate.wires, _constant(_transfer(np.sum([np.kron(x, x.conj()) for x in kraus_matrices(gate)], 0))))]
     if gate.name in CHANNELS:
         parts = np.pad(_transfer(CHANNELS[gate.name].superoperators), [(0, _FEATURES - 3), (0, 0), (0, 0)])
         return [(gate.wires, _Factor(parts, Multiple(0), True))]
@@ -118,10 +118,8 @@ def _blocks(circuit: Circuit, read: set[int]) -> list[_Block]:
     for first, wires, factor in reversed(factors):
         if needed.intersection(wires):
             needed.update(wires)
-            is_given = isinstance(angle := factor.angle, Multiple)
-            kept.append(
-                (wires, factor._replace(angle=Multiple(first + angle.key, angle.factor)) if is_given else factor)
-            )  # type: ignore[union-attr]
+            angle = Multiple(first + x.key, x.factor) if isinstance(x := factor.angle, Multiple) else x
+            kept.append((wires, factor._replace(angle=angle)))
     blocks, latest, waiting = list[_Block](), dict[int, _Block](), collections.defaultdict[int, list[_Factor]](list)
 
     def add(wires: Any, factor: _Factor) -> None:
@@ -279,7 +277,7 @@ def _run(blocks: Sequence[_Block], moves: Sequence[_Move], words: Any, matrices:
                 live[:] = [wire for wire in live if wire not in move.ended]
         return state, found
 
-    length, state, values = _stretch_length(moves), jnp.ones(()), []
+    length, state, values = _stretch_length(moves), jnp.ones(()), list[Any]()
     for start in range(0, len(moves), length):
         own = moves[start : start + length]
         run = functools.partial(stretch, own)

@@ -1,12 +1,16 @@
-"""Qiskit Aer's state-vector simulator, with its gate fusion. It has no gradients of its own."""
+"""Qiskit Aer, with its gate fusion and the method that suits each workload. It has no gradients of its own."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import numpy as np
 import qiskit
 from qiskit.circuit import ParameterVector
 from qiskit.quantum_info import SparsePauliOp
-from qiskit_aer import AerSimulator
+from qiskit_aer import AerSimulator, noise
 
+from scripts.bench.structured import Noisy, Rounds, Wide
 from scripts.bench.workloads import Call, Circuit, Feedback, Workload
 
 _NAMES = {"cnot": "cx", "toffoli": "ccx", "cphase": "cp"}
@@ -30,9 +34,62 @@ def _feedback(workload: Feedback) -> Call:
     return lambda: [simulator.run(circuit, shots=workload.shots).result().data()["expectation_value"]]
 
 
+def _turn(circuit: qiskit.QuantumCircuit, angles: np.ndarray) -> None:
+    for wire, (tilt, twist) in enumerate(angles):
+        circuit.ry(tilt, wire)
+        circuit.rz(twist, wire)
+
+
+def _expectation(circuit: qiskit.QuantumCircuit, terms: list[tuple[str, tuple[int, ...], float]], method: str) -> Call:
+    circuit.save_expectation_value(SparsePauliOp.from_sparse_list(terms, circuit.num_qubits), circuit.qubits)
+    simulator = AerSimulator(method=method)
+    return lambda: [simulator.run(circuit, shots=1).result().data()["expectation_value"]]
+
+
+def _rounds(workload: Rounds) -> Call:
+    circuit, last = qiskit.QuantumCircuit(workload.qubits, 1), workload.qubits - 1
+    for angles in workload.theta:
+        for wire, angle in enumerate(angles):
+            circuit.ry(angle, wire)
+        circuit.cx(range(last), range(1, last + 1))
+        circuit.measure(last, 0)
+        with circuit.if_test((0, 1)):
+            circuit.x(last)
+            circuit.rx(0.5, 0)
+    circuit.measure(0, 0)
+    simulator, shots = AerSimulator(method="statevector", shot_branching_enable=True), workload.shots
+    return lambda: [1 - 2 * simulator.run(circuit, shots=shots).result().get_counts().get("1", 0) / shots]
+
+
+def _noisy(workload: Noisy) -> Call:
+    circuit, wires = qiskit.QuantumCircuit(workload.qubits), range(workload.qubits)
+    error = noise.depolarizing_error(4 / 3 * workload.depolarizing, 1)
+    for angles in workload.theta:
+        _turn(circuit, angles)
+        for wire in wires[:-1]:
+            circuit.cx(wire, wire + 1)
+            circuit.append(error.tensor(error), [wire, wire + 1])
+        for wire in wires:
+            circuit.append(noise.amplitude_damping_error(workload.damping), [wire])
+    return _expectation(circuit, [("Z", (wire,), 1.0) for wire in wires], "density_matrix")
+
+
+def _wide(workload: Wide) -> Call | None:
+    circuit = qiskit.QuantumCircuit(workload.qubits)
+    for layer, angles in enumerate(workload.theta):
+        _turn(circuit, angles)
+        for pair in workload.pairs(layer):
+            circuit.cz(*pair)
+    terms = [(*term, -1.0) for term in workload.terms]
+    return None if workload.gradient else _expectation(circuit, terms, "matrix_product_state")
+
+
+_SPECIAL: dict[type, Callable[..., Call | None]] = {Feedback: _feedback, Rounds: _rounds, Noisy: _noisy, Wide: _wide}
+
+
 def prepare(workload: Workload) -> Call | None:
-    if isinstance(workload, Feedback):
-        return _feedback(workload)
+    if type(workload) in _SPECIAL:
+        return _SPECIAL[type(workload)](workload)
     if not isinstance(workload, Circuit) or workload.gradient or workload.is_cold or workload.is_eager:
         return None
     circuit, theta = qiskit.QuantumCircuit(workload.qubits), ParameterVector("theta", len(workload.theta))

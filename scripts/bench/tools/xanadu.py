@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pennylane as qml
 
+from scripts.bench.structured import Quanvolution
 from scripts.bench.workloads import WARM_UPS, Adapt, Call, Circuit, Classifier, Feedback, NewProcess, Slope, Workload
 
 GATES = {
@@ -49,7 +50,7 @@ def _observable(terms: tuple[tuple[str, float], ...]) -> Any:
 
 def _energy(circuit: Circuit, variant: str) -> Any:
     observable, dtype = _observable(tuple(circuit.terms)), np.complex64 if circuit.single_precision else np.complex128
-    if variant == "default.qubit":
+    if variant in ("default.qubit", "hlo.qubit"):
         device = qml.device(variant, circuit.qubits)
     else:
         device = qml.device("lightning.qubit", circuit.qubits, c_dtype=dtype)
@@ -92,21 +93,33 @@ def _circuit(circuit: Circuit, variant: str) -> Call:
     return lambda: [energy(plain)]
 
 
-def _classifier(workload: Classifier, device: str) -> Call:
+def _rot_layers(qubits: int, layers: int, device: str) -> Any:
     import torch
 
-    from scripts.bench.tools.hybrid import training_step
-
     torch.set_default_dtype(torch.float64)  # PennyLane gives its results in this.
-    wires = range(workload.qubits)
+    wires = range(qubits)
 
-    @qml.qnode(qml.device(device, workload.qubits), interface="torch")
+    @qml.qnode(qml.device(device, qubits), interface="torch")
     def circuit(features: Any, angles: Any) -> Any:
         qml.AngleEmbedding(features, wires, rotation="Y")
-        qml.StronglyEntanglingLayers(angles, wires, ranges=[1] * workload.layers)
+        qml.StronglyEntanglingLayers(angles, wires, ranges=[1] * layers)
         return [qml.expval(qml.Z(wire)) for wire in wires]
 
-    return training_step(workload, lambda features, angles: torch.stack(circuit(features, angles), -1))
+    return lambda features, angles: torch.stack(circuit(features, angles), -1)
+
+
+def _classifier(workload: Classifier, device: str) -> Call:
+    from scripts.bench.tools.hybrid import training_step
+
+    return training_step(workload, _rot_layers(workload.qubits, workload.layers, device))
+
+
+def _quanvolution(workload: Quanvolution) -> Call:
+    import torch
+
+    layer, pixels = _rot_layers(workload.qubits, workload.layers, "default.qubit"), torch.from_numpy(workload.pixels)
+    theta = torch.from_numpy(workload.theta).requires_grad_()
+    return lambda: [(x := layer(pixels, theta).square().mean()).item(), torch.autograd.grad(x, theta)[0].norm().item()]
 
 
 def _feedback(workload: Feedback) -> Call:
@@ -154,6 +167,8 @@ def prepare(workload: Workload, variant: str) -> Call | None:
             return workload.running(_TINY_GRADIENT)
     if isinstance(workload, Circuit) and workload.is_eager == (variant == "default.qubit"):
         return None if workload.single_precision and variant == "catalyst" else _circuit(workload, variant)
+    if isinstance(workload, Quanvolution) and variant == "default.qubit":
+        return _quanvolution(workload)
     if isinstance(workload, Classifier) and variant != "catalyst":
         return _classifier(workload, variant)
     return _feedback(workload) if isinstance(workload, Feedback) and variant == "catalyst" else None

@@ -127,3 +127,27 @@ def test_the_metric_of_the_bloch_sphere(prepare):
     azimuth = ANGLES[0].sin().item() ** 2
     expected = torch.tensor([[1, 0, 0], [0, azimuth, azimuth], [0, azimuth, azimuth]], dtype=torch.float64) / 4
     assert_close(prepare(qu.metric_tensor(sphere))(ANGLES.numpy(), 1), expected)
+
+
+def shiftable(x):
+    q = qu.rot(qu.h(qu.alloc(4), 1), x[0], x[1] * x[2], 0.3, 0)
+    q = qu.pauli_rot(qu.cry(qu.cnot(q, 0, 2), x[2], 1, 3), x[0].sin(), "XY", [0, 3])
+    return qu.phase(qu.fermionic_excitation(q, x[1], [0], [3]), x[0], 2)
+
+
+def with_a_modifier(x):
+    return qu.adjoint(lambda q: qu.rx(q, x[1], 2))(shiftable(x))
+
+
+def with_a_readout(x):
+    return qu.rx(q := shiftable(x), qu.expval(q, "ZIII"), 1)
+
+
+@pytest.mark.parametrize("circuit", [shiftable, with_a_modifier, with_a_readout])
+def test_the_compiled_metric_is_that_of_finite_differences(circuit):
+    steps = 1e-5 * torch.eye(3, dtype=torch.float64)
+    slopes = torch.stack([qu.state(circuit(ANGLES + x)) - qu.state(circuit(ANGLES - x)) for x in steps]) / 2e-5
+    phases = slopes @ qu.state(circuit(ANGLES)).conj()
+    expected = (slopes.conj() @ slopes.T - phases.conj()[:, None] * phases).real
+    # The error of central differences is the square of the step.
+    torch.testing.assert_close(bridge.compile(qu.metric_tensor(circuit))(ANGLES), expected, atol=1e-9, rtol=0)

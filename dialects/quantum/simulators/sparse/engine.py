@@ -33,7 +33,8 @@ class _Program(NamedTuple):
 
     @property
     def work(self) -> int:
-        return sum(len(x.pairs) + 8 for x in (*self.steps, *itertools.chain(*self.forms)))
+        tables = [step.pairs for step in self.steps] + [form.pairs for form in itertools.chain(*self.forms)]
+        return sum(len(pairs) + 8 for pairs in tables)
 
 
 @functools.lru_cache(2)  # The backward program has the forward one's.
@@ -156,7 +157,7 @@ def run_portably(part: Part, angles: Angles, cotangent: Tensor | None) -> Any:
             :, : 1 if step.kind is Kind.SCALE else 2
         ]
     turning = np.array([number for number, step in enumerate(steps) if step.use is not None], int)
-    positions = angles.positions[[steps[number].use for number in turning]]
+    positions = angles.positions[np.array([steps[number].use for number in turning], int)]
     matrices, rates = np.array([step.matrix for step in steps], complex), np.array([steps[x].rate for x in turning])
     forms = [(number, form) for number, both in enumerate(outputs) for form in both]
     owners = np.concatenate([np.full(len(form.pairs), number, np.int32) for number, form in forms])

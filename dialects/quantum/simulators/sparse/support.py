@@ -149,7 +149,7 @@ class Support:
         return self._counted(np.where(is_turned, partners, members)[kept], np.where(is_turned, members, partners)[kept])
 
     def apply(self, gate: Placed, first_use: int, *, is_certain: bool = True) -> Iterator[PairStep]:
-        """The steps of a gate whose angles are numbered from `first_use`. A gate that may be skipped renames nothing."""
+        """The steps of a gate whose angles are numbered from `first_use`. One that may be skipped renames nothing."""
         for call, string in _calls(gate):
             record, bits = GATES[call.name], [self._bit(wire) for wire in call.wires]
             targets, rate = bits[record.controls :], record.factors[0].rate
@@ -169,7 +169,7 @@ class Support:
                     yield PairStep(kind, matrix, pairs, angle and first_use + angle.key, angle and rate * angle.factor)
 
     def collapse(self, wire: int) -> np.ndarray:
-        """Take a measured wire back to 0. For each new slot, its old one under either outcome, or else one past them."""
+        """Take a measured wire back to 0. For each new slot, its old one under either outcome, or one past them."""
         bit, before = self._bits.pop(wire, 0), self._states
         states, slots = np.unique(before & ~bit, return_inverse=True)
         sources = np.full((len(states), 2), len(before), np.int32)

@@ -171,10 +171,8 @@ class Pool:
         if computation.name == "gather":
             columns = list(np.moveaxis(steering[0].numbers, -1, 0))
         else:
-            columns = [
-                computation.operands[arrays.free_values(computation.op).index(x)].numbers
-                for x in list(computation.op.operands)[1:]
-            ]  # type: ignore[union-attr]
+            op: Any = computation.op
+            columns = [computation.operands[arrays.free_values(op).index(x)].numbers for x in list(op.operands)[1:]]
         indices = [self.build(np.asarray(column), for_each_shot=True, dtype=torch.int64) for column in columns]
         shot = [hlo.iota(indices[0].shape, indices[0].ndim - 1)] if table.varies else []
         found = hlo.gather(self.build(table.numbers, for_each_shot=bool(table.varies)), [*indices, *shot])

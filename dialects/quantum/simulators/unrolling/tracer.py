@@ -163,7 +163,7 @@ class Tracer:
             return known
         op = ext.producer(value)
         if op and op.name.partition(".")[2] in arrays.MOVING and all(map(_is_small, op.operands)):
-            (result,) = self._moved(op, list(map(self.value, op.operands))) or [None]
+            result = next(iter(self._moved(op, list(map(self.value, op.operands))) or ()), None)
             if result is not None:
                 return result
         if not isinstance(value.type, ir.RankedTensorType) or not value.type.has_static_shape:
@@ -334,12 +334,12 @@ class Tracer:
         if self.layout.is_mixed:
             return [gate._replace(tests=self.tests) for gate in channel_gates(name, parameter, wires)]
         if name in CHANNELS:
-            mixture = CHANNELS[name].words and (CHANNELS[name].words, parameter)
+            words = CHANNELS[name].words
         else:
-            mixture = pauli_mixture(parameter if isinstance(parameter, np.ndarray) else None)
-        if not mixture:
+            words, parameter = pauli_mixture(parameter if isinstance(parameter, np.ndarray) else None) or ((), None)
+        if not words:
             raise Obstacle(f"{name} is no mixture of Pauli errors")
-        return [PauliError(name, *mixture, group, self._next_draw(name)) for group in groups_of(name, wires)]
+        return [PauliError(name, words, parameter, group, self._next_draw(name)) for group in groups_of(name, wires)]
 
     def _gates(self, name: str, given: dict[str, Any]) -> list[Gate]:
         if name in NAMED_GATES:
