@@ -84,7 +84,7 @@ second-order: .venv/installed
 	$(BIN)/python -m scripts.second_order
 
 .PHONY: bench sweep scaling many-devices
-bench: .venv/installed $(PEERS)
+bench: .venv/installed .venv-peers/installed $(PEERS)
 	$(BIN)/python -m scripts.bench
 
 sweep: .venv/installed $(PEERS)

@@ -107,7 +107,7 @@ def keys_of_trips(trips: int, draws: int) -> hlo.Tensor:
 
 
 def random_bits(shape: hlo.Shape, *, keys: hlo.Tensor | None = None) -> hlo.Tensor:
-    """Build a tensor of `shape` with fresh random int64 values. With a vector of `keys`, that is its last size."""
+    """Build a tensor of `shape` with fresh random int64 values. With `keys`, their shape follows it."""
     key = build_op(_draw, [hlo.tensor_type((), torch.int64)])[0] if keys is None else keys
     places = hlo.reshape(hlo.iota([hlo.numel(shape)]), (*shape, *[1] * key.ndim)) if shape else None
     return key if places is None else mix(key + places * STRIDE)

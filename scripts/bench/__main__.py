@@ -24,29 +24,30 @@ ROOT = Path(__file__).parents[2]
 OURS = "hlo-bridge"
 TOOLS = {
     OURS: ("ours", None),
-    "Catalyst": ("xanadu:catalyst", "catalyst"),
-    "PennyLane lightning": ("xanadu:lightning.qubit", "catalyst"),
-    "PennyLane default": ("xanadu:default.qubit", "catalyst"),
-    "Qulacs": ("qulacs", "simulators"),
-    "Aer": ("aer", "simulators"),
-    "qsim": ("qsim", "simulators"),
-    "TensorCircuit-NG": ("tensorcircuit", "tensorcircuit"),
-    "MindQuantum": ("mindquantum", "mindquantum"),
-    "TenCirChem": ("tencirchem", "tencirchem"),
-    "Clifft": ("clifft", "clifford"),
-    "monoprop": ("monoprop", "clifford"),
-    "Stim": ("stim", "simulators"),
+    "Catalyst": ("xanadu:catalyst", "bench-catalyst"),
+    "PennyLane lightning": ("xanadu:lightning.qubit", "bench-catalyst"),
+    "PennyLane default": ("xanadu:default.qubit", "bench-catalyst"),
+    "Qulacs": ("qulacs", "bench-simulators"),
+    "Aer": ("aer", "bench-simulators"),
+    "qsim": ("qsim", "bench-simulators"),
+    "TensorCircuit-NG": ("tensorcircuit", "bench-tensorcircuit"),
+    "MindQuantum": ("mindquantum", "bench-mindquantum"),
+    "TenCirChem": ("tencirchem", "bench-tencirchem"),
+    "Clifft": ("clifft", "bench-clifford"),
+    "monoprop": ("monoprop", "bench-clifford"),
+    "Stim": ("stim", "bench-simulators"),
     "Inductor": ("pytorch:inductor", None),
     "eager PyTorch": ("pytorch:eager", None),
 }
+_AS_DEVICE = {"hlo.qubit": ("xanadu:hlo.qubit", "peers")}
 _IN_FLOAT32 = ("layers, complex64", "gpt2", "tiny call", "transformer")
 Times = dict[str, dict[str, float]]
 """Seconds, by workload and then by tool."""
 
 
 def _run(tool: str, names: list[str], threads: int) -> list[dict[str, Any]]:
-    module, environment = TOOLS[tool]
-    python = ROOT / f".venv-bench-{environment}" / "bin" / "python" if environment else sys.executable
+    module, environment = (TOOLS | _AS_DEVICE)[tool]
+    python = ROOT / f".venv-{environment}" / "bin" / "python" if environment else sys.executable
     settings = {
         **os.environ,
         "OMP_NUM_THREADS": str(threads),
@@ -111,6 +112,16 @@ def main_table(times: Times) -> list[str]:
     return lines
 
 
+def device_table(threads: int) -> list[str]:
+    """The same QNodes on our PennyLane device and on theirs."""
+    lines = ["| workload | `hlo.qubit`, ms | against `lightning.qubit` |", "|---|--:|--:|"]
+    devices = ["hlo.qubit", "PennyLane lightning"]
+    for name, row in measure(dict.fromkeys(("vqe", "qaoa", "classifier"), devices), threads).items():
+        ours, theirs = map(row.__getitem__, devices)
+        lines.append(f"| `{name}` | {_milliseconds(ours)} | {theirs / ours:.1f}× |")
+    return lines
+
+
 def sweep_table(times: Times, sizes: list[int]) -> list[str]:
     lines = [f"| qubits | {' | '.join(f'`{family}`' for family in FAMILIES)} |", "|--:" * (len(FAMILIES) + 1) + "|"]
     for qubits in sizes:
@@ -156,6 +167,7 @@ def main() -> None:
         print("\n".join(first_results))
         publish("first results", first_results)
         publish("main table", main_table(times))
+        publish("device", device_table(options.threads))
         publish("shares", [roofline.shares(times["layers"][OURS], options.threads)])
         plot(times, ROOT / "docs" / "benchmarks.png")
     return None

@@ -38,25 +38,30 @@ def damped(theta, extra=lambda q: q, qubits=20, **kind):
 
 
 def patches(theta, extra=lambda q: q, qubits=4, **kind):
-    return pairs(theta, lambda q: extra(qu.cz(q, 1, 2)), qubits, batch=256, **kind).mean()
+    def mixing(q):
+        for k in range(8):
+            q = qu.cnot(qu.ry(q, theta[k % 2], k % 4), k % 4, (k + 1) % 4)
+        return extra(q)
+
+    return pairs(theta, mixing, qubits, batch=256, **kind).mean()
 
 
 CASES = {
     "sector": (hopping, lambda x: 1 - 2 * (x[0] / 2).sin() ** 40 * (x[1] / 2).sin() ** 38),
     "light-cone": (pairs, lambda x: x[0].cos() * (1 + x[1].cos())),
     "pauli-basis": (damped, lambda x: 0.6 * x[0].cos() * (1 + x[1].cos())),
-    "batch": (patches, lambda x: x[0].cos() * (1 + x[1].cos())),
+    "batch": (patches, patches),
 }
 THETA = torch.tensor([2.9, 3.3], dtype=torch.float64)
 
 
 @pytest.mark.parametrize("method", CASES)
 def test_the_structure_picks_the_method_before_and_after_saving(method, tmp_path):
-    program, closed_form = CASES[method]
+    program, reference = CASES[method]
     exported = bridge.export(torch.func.grad_and_value(program), (THETA,))
     exported.save(tmp_path / "program.hlob")
     loaded = bridge.load(tmp_path / "program.hlob")
-    assert_close(loaded(THETA), torch.func.grad_and_value(closed_form)(THETA))
+    assert_close(loaded(THETA), torch.func.grad_and_value(reference)(THETA))
     assert names(loaded) == [method]
 
 

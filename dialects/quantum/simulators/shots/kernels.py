@@ -129,28 +129,33 @@ def advance(variant: Variant, frame: Frame) -> None:
 def _regroup(
     tree: _Tree, outcomes: Value | int, key: Callable[[Value, Value], Value], found: Callable[..., Value]
 ) -> None:
-    """Sort the shots into branches by `key(shot, branch)`. `found(branch, key, shot)` numbers each new one."""
-    children = _scratch(tree.books[0] * outcomes, torch.int64)
-    sweeps.clear(children, tree.books[0] * outcomes)
+    """Sort the shots into branches by `key(shot, branch)`. `found(branch, key)` numbers each new one."""
+    children = _scratch((parents := tree.books[0]) * outcomes, torch.int64)
+    sweeps.clear(children, parents * outcomes)
+    # The loops over the shots have no branch, since none could be predicted.
     with k.loop(tree.shots) as shot:
-        branch = tree.branches[shot]
-        place = branch * outcomes + (outcome := key(shot, branch))
-        with k.when(children[place] == 0):
-            child = found(branch, outcome)
-            children[place], tree.speakers[child] = child + 1, shot
-        tree.branches[shot] = children[place] - 1
+        place = (branch := tree.branches[shot]) * outcomes + key(shot, branch)
+        tree.branches[shot], children[place] = place, shot + 1
+    with k.loop(parents) as parent, k.loop(outcomes) as outcome:
+        with k.when((mark := children[parent * outcomes + outcome]) != 0):
+            children[parent * outcomes + outcome] = child = found(parent, outcome)
+            tree.speakers[child] = mark - 1
+    with k.loop(tree.shots) as shot:
+        tree.branches[shot] = children[tree.branches[shot]]
     _release(children)
 
 
 def measure(variant: Variant, frame: Frame) -> None:
-    """Operand 2 has the slots that collapse into each new one, and 3 each shot's draw. It gives the books, the new
-    states, each shot's outcome, and whether all the chances were numbers."""
+    """Operand 2 has the slots that collapse into each new one, and 3 each shot's draw, in the row that 4 names. It
+    gives the books, the new states, each shot's outcome, and whether all the chances were numbers."""
     tree, slots = _Tree(variant, frame), frame.operand_shape(2)[0]
     chances, count = _scratch(2 * LANES * tree.vectors, torch.float64), k.variable(0)
     parents = _scratch(tree.shots + LANES, torch.int64)
 
+    draws, bits = frame.operand(3, torch.float64) + frame.operand(4, torch.int64)[0] * tree.shots, frame.result(2, torch.int8)
+
     def place_of(branch: Value, outcome: Value | int) -> Value:
-        return (branch // LANES * 2 + outcome) * LANES + branch % LANES
+        return branch + (branch & -LANES) + outcome * LANES
 
     def add_up(tree: _Tree, vector: Value, chances: Pointer) -> None:
         (states, stride), sources = tree.states(), tree.frame.operand(2, torch.int32)
@@ -163,8 +168,8 @@ def measure(variant: Variant, frame: Frame) -> None:
 
     def outcome_of(shot: Value, branch: Value) -> Value:
         zero = chances[place_of(branch, 0)]
-        bit = frame.operand(3, torch.float64)[shot] * (zero + chances[place_of(branch, 1)]) >= zero
-        frame.result(2, torch.int8)[shot] = bit.to(torch.int8)
+        bit = draws[shot] * (zero + chances[place_of(branch, 1)]) >= zero
+        bits[shot] = bit.to(torch.int8)
         return bit.to(torch.int64)
 
     def found(branch: Value, outcome: Value) -> Value:

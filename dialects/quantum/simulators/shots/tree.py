@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ from dialects.quantum.simulators.unrolling.elements import Elements, Source, Var
 Tensor = hlo.Tensor
 MAX_STATE_BYTES = 1 << 30
 """Of all branches at one time."""
-MAX_CALLS = 3000
+MAX_CALLS, _ROWS_OF_DRAWS = 3000, 32
 _MIN_DENSE_WIRES, _MAX_DENSE_WIRES = 10, 22
 """The gates before the first draw run once, and on so many wires the dense kernels do that faster."""
 _PER_LOOPED_DRAW, _PER_SORTED_SHOT, _PER_CALL = 700.0, 6.0, 2000.0
@@ -96,7 +96,9 @@ class _Planner:
                     self._read(event)
                 case _:
                     self.actions.append(("check", event))
-        self._end_epoch(is_last=True)
+        self._end_epoch()
+        if next((action[0] for action in reversed(self.actions) if action[0] != "check"), None) == "measure":
+            self.epochs[-1].slots = 0  # Nothing reads the states that the last measurement leaves.
 
     def _prefix(self) -> tuple[list[tracer.Gate], list[int]]:
         def is_invariant(event: Any) -> bool:
@@ -172,19 +174,12 @@ class _Planner:
         self._restore([*gate.placed.controls, *gate.placed.wires])
         self._apply(gate.placed, gate.angles, gate.tests or None)
 
-    def _end_epoch(self, *, is_last: bool = False) -> None:
-        if not is_last:
-            self._flush()
-        is_read = not is_last or any(action[0] == "read" for action in self._since_measurement())
+    def _end_epoch(self) -> None:
         self.epochs[-1].slots, self.epochs[-1].branches = len(self.support) + 1, self._most
-        if not is_read and not any(action[0] in ("advance", "part", "error") for action in self._since_measurement()):
-            self.epochs[-1].slots *= len(self.epochs) == 1
-
-    def _since_measurement(self) -> list[tuple[Any, ...]]:
-        return list(itertools.takewhile(lambda action: action[0] != "measure", reversed(self.actions)))
 
     def _measure(self, event: tracer.Measurement, outcome: int) -> None:
         self._restore([event.wire])
+        self._flush()
         self._end_epoch()
         sources = self.support.collapse(event.wire)
         outcomes = int((sources < self.epochs[-1].slots - 1).any(0).sum())
@@ -230,7 +225,7 @@ class _Builder:
         """The result of each measurement and readout, by the `id` of its event."""
         self._terms: dict[int, Tensor] = {}
         self._checks: list[Tensor] = []
-        self._pool.build_other = self._leaf
+        self._pool.build_other, self._measurement_draws = self._leaf, self._tables_of_draws()
         types = [hlo.tensor_type([kernels.books_size(self._count)], torch.int64), self._type(planner.epochs[0])]
         self._books, self._states = hlo.custom_call(self._target("start"), types, [self._first_state()])
 
@@ -269,6 +264,14 @@ class _Builder:
         found = ext.random_uniform(shape, keys=hlo.pick(self._keys, 0, draw))
         return hlo.reshape(found, [self._count]) if shape == (1,) else found
 
+    def _tables_of_draws(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """A table and a row for each measurement. XLA would send many independent ops to its threads, which is slow."""
+        draws = [event.draw for event in self._shots.events if isinstance(event, tracer.Measurement)]
+        for first in range(0, len(draws), _ROWS_OF_DRAWS):
+            own = draws[first : first + _ROWS_OF_DRAWS]
+            table = ext.random_uniform((1,), keys=hlo.gather(self._keys, [hlo.constant(own)]))
+            yield from ((table, hlo.constant([row])) for row in range(len(own)))
+
     def _leaf(self, source: Source) -> Tensor:
         origin = source.origin
         if isinstance(origin, tracer.Draw):
@@ -300,9 +303,8 @@ class _Builder:
 
     def measure(self, event: tracer.Measurement, sources: np.ndarray, epoch: _Epoch) -> None:
         results = hlo.tensor_type([self._count], torch.bool), hlo.tensor_type((), torch.bool)
-        bits, is_fine = self._call(
-            "measure", [data(sources), self._uniform(event.draw)], *results, states=self._type(epoch)
-        )
+        table, row = next(self._measurement_draws)
+        bits, is_fine = self._call("measure", [data(sources), table, row], *results, states=self._type(epoch))
         self._found[id(event)] = bits
         self._checks.append(is_fine)
 

@@ -1,5 +1,6 @@
 """The dialect against PennyLane's simulators, and `hlo.qubit` against `default.qubit`. `make interop` runs these."""
 
+import os
 import re
 import subprocess
 import sys
@@ -136,8 +137,9 @@ def test_excitations_reach_the_sector_method(monkeypatch):
 @pytest.mark.parametrize("shots", ["None", "20000"])
 def test_pennylanes_own_device_tests(shots, tmp_path):
     """They skip what does not apply to a run with, or without, shots. `pennylane_skips.txt` names each."""
-    command = [Path(sys.executable).with_name("pl-device-test"), "--device=hlo.qubit", f"--shots={shots}", "-v"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    command = ["pl-device-test", "--device=hlo.qubit", f"--shots={shots}", "-v"]
+    settings = {**os.environ, "PATH": os.path.dirname(sys.executable), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
     skipped = {f"{shots} {name}" for name in re.findall(r"::(\w+::\w+).* SKIPPED", done.stdout)}
     assert skipped == {line for line in SKIPS.read_text().splitlines() if line.startswith(shots)}
