@@ -28,7 +28,7 @@ round-trips: .venv/installed
 # The property tests, on many more seeds.
 FUZZ_SEEDS ?= 300
 fuzz: .venv/installed
-	FUZZ_SEEDS=$(FUZZ_SEEDS) $(PYTEST) $$(git ls-files 'tests/*_properties.py')
+	FUZZ_SEEDS=$(FUZZ_SEEDS) $(PYTEST) $$(git ls-files 'tests/*_properties.py') tests/dialects/quantum/test_methods.py
 
 lint: .venv/installed
 	$(BIN)/ruff check --output-format concise .
@@ -96,6 +96,11 @@ scaling: .venv/installed
 many-devices: .venv/installed
 	$(BIN)/python -m scripts.many_devices
 
+# Copy the folder to a machine with a GPU, and run `python check.py` there.
+.PHONY: gpu-programs
+gpu-programs: .venv/installed
+	$(BIN)/python -m scripts.gpu.emit build/gpu
+
 install-check: .venv/installed
 	$(BIN)/python -m scripts.install_check
 
@@ -109,7 +114,7 @@ install-check: .venv/installed
 interop: .venv/installed .venv-catalyst/installed .venv-qiskit/installed .venv-peers/installed
 	CATALYST_PYTHON=.venv-catalyst/bin/python QISKIT_PYTHON=.venv-qiskit/bin/python $(BIN)/pytest tests/dialects/quantum/interop
 	.venv-peers/bin/pytest --numprocesses 2 tests/dialects/quantum/peers
-	LONG_TESTS=1 $(BIN)/pytest tests/runtime/test_mesh.py $(addprefix tests/dialects/quantum/test_,fusion.py random_programs.py derivative_properties.py)
+	LONG_TESTS=1 $(BIN)/pytest --numprocesses 2 $$(git grep -l only_in_interop 'tests/*test_*.py')
 
 qasm-corpus: .venv-peers/installed
 	.venv-peers/bin/python -m scripts.interop.qasm_corpus $(or $(FOLDER),$(error name the folder: make $@ FOLDER=...))

@@ -1,4 +1,4 @@
-"""The dissociation curve of H2 by UCCSD. The coefficients are inputs, so one compiled program serves every bond length."""
+"""The dissociation curve of H2 by UCCSD. The coefficients are inputs, so one program serves every bond length."""
 
 import json
 from pathlib import Path

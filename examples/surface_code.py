@@ -1,4 +1,4 @@
-"""The surface code's logical error rate: shots on the Stim target, decoded by PyMatching. It writes surface_code.png."""
+"""The surface code's logical error rate: shots on the Stim target, decoded by PyMatching. See surface_code.png."""
 
 from collections.abc import Sequence
 from pathlib import Path

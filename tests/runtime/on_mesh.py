@@ -12,6 +12,7 @@ import torch
 import bridge
 from dialects import quantum as qu
 from tests.dialects.quantum.circuits import MATRICES, angles, assert_close, spread, with_gradients
+from tests.dialects.quantum.test_method_choice import chain
 
 QUBITS = 14
 TERMS = [("XY" + "I" * (QUBITS - 3) + "Z", 0.3), ("IX" + "Y" * (QUBITS - 2), 0.5), ("Z" * QUBITS, 1.0)]
@@ -85,6 +86,11 @@ def check_more_registers():
     check_register(feedback, 7, 18)
     check_register(matrices, 6, 14)
     check_register(readouts, 8, 16)
+
+
+def check_shots():
+    theta, tree = seeded(angles), bridge.compile(chain, method="tree")
+    assert_close(seeded(bridge.compile(chain, target=bridge.Mesh(split="state")), theta), seeded(tree, theta), 0)
 
 
 def check_batch(program=batched, gradients=False):

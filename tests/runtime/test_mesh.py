@@ -19,7 +19,7 @@ def test_four_devices_equal_one_and_hold_their_shares():
 
 @only_in_interop
 def test_four_devices_with_every_kind_of_op():
-    assert_passes("training,more_registers,more_batches")
+    assert_passes("training,more_registers,more_batches,shots")
 
 
 @only_in_interop
@@ -30,6 +30,14 @@ def test_two_processes_equal_one_device():
     checks = "network,training,batch,register,more_registers"
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda process: assert_passes(checks, port, process), range(2)))
+
+
+@only_in_interop
+def test_the_programs_for_a_gpu_agree_with_plain_jax(tmp_path):
+    assert not run_python("-m", "scripts.gpu.emit", tmp_path, "--qubits", 12, "--gradient-qubits", 5).returncode
+    done = run_python(tmp_path / "check.py", JAX_PLATFORMS="cpu")
+    assert done.returncode == 0, done.stderr
+    assert "gradient on 5 qubits" in done.stdout and "value on 12 qubits" in done.stdout
 
 
 @pytest.mark.parametrize(

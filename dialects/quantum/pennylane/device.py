@@ -23,6 +23,13 @@ def _first(results: Sequence[Any]) -> Any:
 
 
 @qml.transform
+def _resolve_if_needed(circuit: Any, wires: Any) -> Any:
+    if qml.allocation.Allocate not in map(type, circuit.operations):
+        return [circuit], _first
+    return preprocess.device_resolve_dynamic_wires(circuit, wires=wires, allow_resets=False)
+
+
+@qml.transform
 def _defer_if_needed(circuit: Any, postselect_mode: Any) -> Any:
     """With shots, measurements on the way are drawn for each shot. Exact results need them deferred."""
     if circuit.shots and postselect_mode != "fill-shots":
@@ -94,7 +101,10 @@ class HloQubit(Device):
     def setup_execution_config(self, config: Any = None, circuit: Any = None) -> Any:
         """With backprop, the framework differentiates the compiled program, whose gradient is the adjoint method."""
         config = config or ExecutionConfig()
-        method = "backprop" if config.gradient_method == "best" else config.gradient_method
+        # That spares PennyLane's own work on each parameter, so it serves "adjoint" too unless details are asked for.
+        has_details = config.use_device_jacobian_product or config.grad_on_execution in (True, False)
+        is_plain = config.gradient_method == "adjoint" and config.interface.value != "numpy" and not has_details
+        method = "backprop" if config.gradient_method == "best" or is_plain else config.gradient_method
         is_adjoint = method in ("adjoint", "device")
         defaults = {
             "use_device_gradient": is_adjoint or method == "backprop",
@@ -106,7 +116,7 @@ class HloQubit(Device):
 
     def preprocess_transforms(self, execution_config: Any = None) -> Any:
         config, pipeline = execution_config or ExecutionConfig(), qml.CompilePipeline()
-        pipeline.add_transform(preprocess.device_resolve_dynamic_wires, wires=self.wires, allow_resets=False)
+        pipeline.add_transform(_resolve_if_needed, self.wires)
         pipeline.add_transform(preprocess.validate_device_wires, self.wires, name=self.name)
         pipeline.add_transform(_defer_if_needed, config.mcm_config.postselect_mode)
         pipeline.add_transform(preprocess.decompose, is_supported, name=self.name)

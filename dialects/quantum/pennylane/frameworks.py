@@ -11,6 +11,7 @@ import autograd.extend
 import autograd.numpy
 import numpy as np
 import torch
+from autograd.numpy.numpy_vjps import match_complex
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 """From a real vector to a real vector."""
@@ -73,6 +74,23 @@ def _backward_in_autograd(result: Any, function: Function, vector: Any) -> Calla
 
 _in_autograd = autograd.extend.primitive(_on_numpy)
 autograd.extend.defvjp(_in_autograd, _backward_in_autograd, argnums=[1])
+
+
+def _unstack(numbers: Sequence[int], result: Any, parts: Sequence[Any], _: Any) -> Callable[[Any], list[Any]]:
+    if not autograd.numpy.iscomplexobj(result):
+        return lambda cotangent: [cotangent[k] for k in numbers]
+    return lambda cotangent: [match_complex(parts[k], cotangent[k]) for k in numbers]
+
+
+# Autograd's own `stack` records several calls for each part.
+_stack_in_autograd = autograd.extend.primitive(lambda *parts: np.array(parts))
+autograd.extend.defvjp_argnums(_stack_in_autograd, _unstack)
+
+
+def stack(values: Sequence[Any], framework: str) -> Any:
+    if framework == "autograd":
+        return _stack_in_autograd(*values)
+    return importlib.import_module("jax.numpy").asarray(list(values))
 
 
 def _in_jax(function: Function, vector: Any, length: int) -> Any:

@@ -41,7 +41,7 @@ def _tensor(value: Any, dtype: torch.dtype) -> Any:
 
 def stacked(values: Sequence[Any], dtype: torch.dtype) -> Any:
     if framework := next(filter(None, map(frameworks.framework_of, values)), None):
-        return _tensor(qml.math.stack(list(values), like=framework), dtype)
+        return _tensor(frameworks.stack(values, framework), dtype)
     if not any(isinstance(value, torch.Tensor) for value in values):
         return _tensor(values, dtype)
     return torch.stack([torch.scalar_tensor(x, dtype=dtype) if type(x) is float else _tensor(x, dtype) for x in values])
@@ -101,12 +101,14 @@ class Translator:
     """One tape's steps and inputs. `wires` are the labels in order."""
 
     def __init__(self, tape: Any, wires: Sequence[Any]) -> None:
-        self.labels, self._batch = tuple(wires), tape.batch_size
+        self.labels = tuple(wires)
         self._places = {label: place for place, label in enumerate(wires)}
         self._inputs: list[Any] = [[], []]
         self.outcomes: dict[Any, int] = {}
         """The number of each measurement on the way."""
         self._steps = self.steps(tape.operations)
+        has_arrays = self._inputs[_BATCHED] or self._inputs[_BATCHED + 1 :]
+        self._batch = tape.batch_size if has_arrays else None  # Asking takes PennyLane longer than the circuit runs.
         self.is_mixed = any(step.name in NOISE_OPS for step in self._steps)
 
     def wires(self, labels: Iterable[Any]) -> tuple[int, ...]:

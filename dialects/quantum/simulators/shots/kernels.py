@@ -137,8 +137,9 @@ def _regroup(
         place = (branch := tree.branches[shot]) * outcomes + key(shot, branch)
         tree.branches[shot], children[place] = place, shot + 1
     with k.loop(parents) as parent, k.loop(outcomes) as outcome:
-        with k.when((mark := children[parent * outcomes + outcome]) != 0):
-            children[parent * outcomes + outcome] = child = found(parent, outcome)
+        mark = children[place := parent * outcomes + outcome]
+        with k.when(mark != 0):
+            children[place] = child = found(parent, outcome)
             tree.speakers[child] = mark - 1
     with k.loop(tree.shots) as shot:
         tree.branches[shot] = children[tree.branches[shot]]
@@ -152,7 +153,10 @@ def measure(variant: Variant, frame: Frame) -> None:
     chances, count = _scratch(2 * LANES * tree.vectors, torch.float64), k.variable(0)
     parents = _scratch(tree.shots + LANES, torch.int64)
 
-    draws, bits = frame.operand(3, torch.float64) + frame.operand(4, torch.int64)[0] * tree.shots, frame.result(2, torch.int8)
+    draws, bits = (
+        frame.operand(3, torch.float64) + frame.operand(4, torch.int64)[0] * tree.shots,
+        frame.result(2, torch.int8),
+    )
 
     def place_of(branch: Value, outcome: Value | int) -> Value:
         return branch + (branch & -LANES) + outcome * LANES

@@ -88,7 +88,7 @@ def layered(inputs, weights):
     return [qml.expval(qml.Z(wire)) for wire in ("a", 2)]
 
 
-@pytest.mark.parametrize("method", ["best", "adjoint"])
+@pytest.mark.parametrize("method", ["best", "adjoint", "device"])
 def test_a_torch_layer_trains_as_on_default_qubit(method):
     def step(node):
         torch.manual_seed(0)
