@@ -1,4 +1,7 @@
-"""Install a wheel, and then the git repository, each into a new environment, and run the README's example there."""
+"""Install a wheel, and then the git repository, each into a new environment, and run the README's example there.
+
+The wheel also runs the Python of every docs page.
+"""
 
 import re
 import subprocess
@@ -30,11 +33,20 @@ def check(source: str, folder: Path) -> None:
     print(f"{source}: the example runs")
 
 
+def check_pages(folder: Path) -> None:
+    for page in sorted((ROOT / "docs").glob("*.md")):
+        if blocks := re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(), re.DOTALL):
+            (folder / "page.py").write_text("\n".join(blocks))
+            _run(folder, "env/bin/python", "page.py")
+            print(f"{page.name} runs", flush=True)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         _run(ROOT, sys.executable, "-m", "build", "--outdir", scratch)
-        check(str(next(scratch.glob("*.whl"))), scratch / "from-wheel")
+        check(f"{next(scratch.glob('*.whl'))}[pennylane,qasm,stim]", scratch / "from-wheel")
+        check_pages(scratch / "from-wheel")
         check(f"git+{ROOT.as_uri()}", scratch / "from-git")
 
 

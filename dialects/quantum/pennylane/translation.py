@@ -203,7 +203,7 @@ class Translator:
         """That of an exact result."""
         rank = {"probs": 1, "state": 1, "density_matrix": 2}.get(readout.name, 0)
         size = 2 ** len(readout.arguments[0] if rank and readout.arguments else self.labels)
-        sizes = (*[self._batch][: bool(self._batch)], *[size] * rank)
+        sizes = (*filter(None, [self._batch]), *[size] * rank)
         return frameworks.Shape(sizes, readout.name in ("state", "density_matrix"))
 
 

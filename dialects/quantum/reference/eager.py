@@ -325,7 +325,7 @@ def estimated_expval(q: Tensor, coefficients: Tensor | None, words: Sequence[str
 
 
 def estimate(q: Tensor, coefficients: Tensor | None, words: Sequence[str], shots: int) -> Tensor:
-    means = {}
+    means: dict[int, Tensor] = {}
     for basis, members in commuting_groups(tuple(words)):
         turned = _apply(q, (call for wire, letter in enumerate(basis) for call in turns_to_z(letter, wire)))
         signs = 1 - 2 * sample(turned, shots, None).to(q.dtype)

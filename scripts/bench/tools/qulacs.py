@@ -58,7 +58,7 @@ def _metric(workload: Metric) -> Call:
         slopes = np.array([shifted(k, np.pi) for k in range(workload.theta.size)]).view(float)
         phases = slopes @ (1j * shifted(0, 0.0)).view(float)
         matrix = (slopes @ slopes.T - np.outer(phases, phases)) / 4
-        return [matrix.trace(), np.linalg.norm(matrix)]
+        return [matrix.trace(), float(np.linalg.norm(matrix))]
 
     return call
 
