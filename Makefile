@@ -6,9 +6,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test pytest round-trips fuzz lint format docs demo install-check
 
+# Few of the libraries' modules are ever imported, and compiling them all would take minutes.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # The linters run beside the tests, and either can fail this target.

@@ -1,4 +1,4 @@
-"""The energy of lithium hydride in its Hartree-Fock state: 631 Pauli terms on 12 qubits, on the native kernels."""
+"""The energy of lithium hydride in its Hartree-Fock state: 631 Pauli terms on 12 qubits."""
 
 import json
 from pathlib import Path

@@ -28,9 +28,9 @@ def test_teleportation_shows_its_ir(capsys):
     assert "scf.if" in capsys.readouterr().out
 
 
-def test_the_hartree_fock_energy_of_lih_on_the_native_kernels():
+def test_the_hartree_fock_energy_of_lih_from_its_one_amplitude():
     assert lih_energy.main() < 1e-9
-    assert "custom_call @quantum_paulis" in lih_energy.hartree_fock_energy.mlir("runtime")
+    assert lih_energy.hartree_fock_energy.methods[0].method == "sector"
 
 
 def test_vqe_reaches_the_ground_energies():

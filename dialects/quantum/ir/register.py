@@ -14,6 +14,7 @@ from bridge.ext import ir
 MAX_SIMULATED = 40
 """A larger register can only be exported. Its fake tensor has a stand-in shape, since the true size would overflow."""
 
+_COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}  # Dynamo cannot trace `to_complex`.
 _PLACEHOLDERS = {False: 3, True: 5}
 """The last size of that shape, for a pure and for a mixed register."""
 _NUMBERS = (torch.complex64, torch.complex128, torch.float32, torch.float64)
@@ -31,11 +32,11 @@ class Layout:
 
     @staticmethod
     def of_shape(shape: Sequence[Any], dtype: torch.dtype) -> Layout:
-        if len(shape) in (2, 3) and dtype in (torch.float32, torch.float64):
+        if len(shape) in (2, 3) and dtype in _COMPLEX:
             # Dynamo makes every size symbolic, but these two are fixed.
             rows, columns = int(shape[-2]), int(shape[-1])
             qubits = rows if columns % 2 else rows.bit_length() - 1
-            layout = Layout(qubits, dtype.to_complex(), tuple(shape[:-2]), columns > _PLACEHOLDERS[False])
+            layout = Layout(qubits, _COMPLEX[dtype], tuple(shape[:-2]), columns > _PLACEHOLDERS[False])
             if qubits > 0 and layout.shape[-2:] == (rows, columns):
                 return layout
         raise BridgeError(f"{ext.describe(shape, dtype)} is not a register", fix="make one with alloc(n)")

@@ -46,7 +46,7 @@ def test_random_nests_agree_given_the_outcomes(seed):
 
 @pytest.mark.parametrize(
     ("seed", "target", "optimize"),
-    [(4, "cpu", True), (5, "cpu", False), (6, "xla", True), pytest.param(7, "cpu", True, marks=only_in_interop)],
+    [(5, "cpu", False), (6, "xla", True), *(pytest.param(k, "cpu", True, marks=only_in_interop) for k in (4, 7))],
 )
 def test_gradients_of_random_nests(seed, target, optimize):
     theta, compiled = (
@@ -132,7 +132,7 @@ def test_branches_of_gates_alone_become_steps():
         (32, torch.complex128),
         (64, torch.complex64),
         (32, torch.complex64),
-        (16, torch.complex64),
+        pytest.param(16, torch.complex64, marks=only_in_interop),
     ],
 )
 def test_every_vector_width_with_tiny_tiles(monkeypatch, vector_bytes, dtype):
