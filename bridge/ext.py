@@ -17,7 +17,7 @@ from bridge.autodiff.tape import Reversal, reverse_branches
 from bridge.capture.context import CapturePass, is_capturing
 from bridge.capture.control_flow.closure_conversion import rehearse
 from bridge.capture.control_flow.primitives import call_region_op
-from bridge.capture.guards.monitor import unwatched
+from bridge.capture.guards.monitor import Sealed, unwatched
 from bridge.capture.modes.counters import exact_value
 from bridge.capture.modes.recording import call_op
 from bridge.errors import SourceLine, bridge_error_like, hide_frames, user_line, warn
@@ -99,6 +99,7 @@ __all__ += [
     "Role",
     "Run",
     "Scope",
+    "Sealed",
     "SourceLine",
     "all_nodes",
     "analyze_activity",

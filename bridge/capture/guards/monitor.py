@@ -328,6 +328,13 @@ def unwatched(function: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
+class Sealed:
+    """Holds a large `value` that never changes. Capture guards the holder's identity, and does not look inside."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def _is_plain(value: Any) -> bool:
     return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _PLAIN
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridge import BridgeError
+from bridge import BridgeError, ext
 from dialects.quantum import functions
 from dialects.quantum.importers import limits, statements
 from dialects.quantum.importers.circuit import ImportedCircuit
@@ -175,9 +174,9 @@ class Builder:
 
     def finish(self, qubits: int, registers: Mapping[str, Sequence[Expression]]) -> ImportedCircuit:
         slots = {name: slot for name, (slot, _, _) in self.inputs.items()}
-        run = functools.partial(statements.run, self.statements, slots, registers)
+        parts = ext.Sealed((self.statements, slots, registers))
         types = {name: (shape, dtype) for name, (_, shape, dtype) in self.inputs.items()}
-        return ImportedCircuit(qubits, types, self._measures, lambda q, given: run(q, given))
+        return ImportedCircuit(qubits, types, self._measures, lambda q, given: statements.run(*parts.value, q, given))
 
 
 _NOT_UNITARY = ("reset", "prepare", "kraus")

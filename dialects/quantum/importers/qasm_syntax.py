@@ -49,6 +49,24 @@ def _blanked(comment: re.Match[str]) -> str:
     return comment[1] or (" /*" if is_open else " " + "\n" * comment[0].count("\n"))
 
 
+def _tree(text: str, file: str) -> Any:
+    """ANTLR's two stages: the quick mode gives the same tree unless it fails, and then the full one decides."""
+
+    def in_mode(mode: Any) -> Any:
+        lexer = parser.qasm3Lexer(antlr4.InputStream(text))
+        grammar = parser.qasm3Parser(antlr4.CommonTokenStream(lexer))
+        grammar._interp.predictionMode = mode
+        for recognizer in (lexer, grammar):
+            recognizer.removeErrorListeners()
+            recognizer.addErrorListener(_Listener(file))
+        return grammar.program()
+
+    try:
+        return in_mode(antlr4.PredictionMode.SLL)
+    except BridgeError:
+        return in_mode(antlr4.PredictionMode.LL)
+
+
 def parse(text: str, file: str) -> tuple[list[Any], int]:
     """The statements, and the language's version."""
     text = _COMMENT.sub(_blanked, text)
@@ -62,13 +80,8 @@ def parse(text: str, file: str) -> tuple[list[Any], int]:
         text = text.replace("^", "**")
     if not text.strip():
         return [], version
-    lexer = parser.qasm3Lexer(antlr4.InputStream(text))
-    grammar = parser.qasm3Parser(antlr4.CommonTokenStream(lexer))
-    for recognizer in (lexer, grammar):
-        recognizer.removeErrorListeners()
-        recognizer.addErrorListener(_Listener(file))
     try:
-        return parser.QASMNodeVisitor().visitProgram(grammar.program()).statements, version
+        return parser.QASMNodeVisitor().visitProgram(_tree(text, file)).statements, version
     except parser.QASM3ParsingError as error:
         place = re.match(r"L(\d+):C\d+: (.*)", str(error))
         line, reason = (int(place[1]), place[2]) if place else (1, str(error))

@@ -249,8 +249,10 @@ def read(text: str, file: str) -> ImportedCircuit:
         where = ext.SourceLine(file, _blamed_line(text, error))
         raise BridgeError(f"this Stim circuit cannot be read: {error}", fix="correct that line", where=where) from None
 
+    parts = ext.Sealed((steps, tables, reference))
+
     def apply(q: Register, inputs: Any) -> tuple[Register, Bits]:
-        layout = Layout.of(q)
+        layout, (steps, tables, reference) = Layout.of(q), parts.value
         empty = torch.zeros(len(reference) + 1, *layout.batch, dtype=torch.bool)
         q, record = _run(steps, q, empty, 0, set(range(layout.qubits) if is_fresh(q) else ()))
         record = record.T if layout.batch else record

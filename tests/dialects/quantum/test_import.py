@@ -176,6 +176,16 @@ def test_a_mistake_or_a_limit_is_named_with_its_line(text, message):
     assert caught.value.where == ("my.qasm", 5)
 
 
+def test_a_circuit_is_guarded_whole():
+    def program():
+        return qu.probs(run(circuit)[0])
+
+    compiled = bridge.compile(program)
+    for flips in (1, 2):
+        circuit = qu.from_qasm(f"{HEAD_2}qreg q[1];" + "x q;" * flips)
+        assert compiled()[flips % 2] == 1
+
+
 def test_a_text_past_the_size_limit_is_refused():
     with pytest.raises(BridgeError, match="more than 8,000,000 characters"):
         qu.from_qasm("h q;" * 2_000_001)
