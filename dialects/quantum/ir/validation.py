@@ -107,5 +107,6 @@ def no_shots(count: int | None) -> None:
 def outcomes(count: int) -> int:
     """The size of a readout over so many wires."""
     if count > MAX_SIMULATED:
-        raise BridgeError(f"a readout of {count} wires has 2^{count} entries", fix="read fewer wires, or use sample")
+        fix = "read fewer wires, or use sample. A second derivative, and forward mode, read the whole state too"
+        raise BridgeError(f"a readout of {count} wires has 2^{count} entries", fix=fix)
     return 2**count

@@ -153,8 +153,12 @@ def _(workload: Noisy) -> Call:
 def _(workload: Wide) -> Call:
     def energy(theta: Any) -> Any:
         circuit, zero = tc.Circuit(workload.qubits), 0 * _I
-        for layer, angles in enumerate(theta):
-            _turn(circuit, angles)
+        # RZ · RY for all wires at once. With an op for each gate, XLA takes many minutes to compile the gradient.
+        tilts, twists = jnp.moveaxis(theta / 2, -1, 0)[..., None, None]
+        matrices = jnp.exp(-1j * twists * np.array([[1], [-1]])) * (jnp.cos(tilts) * _I + jnp.sin(tilts) * (_X @ _Z))
+        for layer, row in enumerate(matrices):
+            for wire, matrix in enumerate(row):
+                circuit.any(wire, unitary=matrix)
             for pair in workload.pairs(layer):
                 circuit.cz(*pair)
         chain = _operator(np.array([[_I, zero, zero], [_Z, zero, zero], [-_X, -_Z, _I]]), workload.qubits)
