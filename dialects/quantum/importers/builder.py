@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -174,9 +175,9 @@ class Builder:
 
     def finish(self, qubits: int, registers: Mapping[str, Sequence[Expression]]) -> ImportedCircuit:
         slots = {name: slot for name, (slot, _, _) in self.inputs.items()}
-        parts = ext.Sealed((self.statements, slots, registers))
+        run = ext.Sealed(functools.partial(statements.run, self.statements, slots, registers))
         types = {name: (shape, dtype) for name, (_, shape, dtype) in self.inputs.items()}
-        return ImportedCircuit(qubits, types, self._measures, lambda q, given: statements.run(*parts.value, q, given))
+        return ImportedCircuit(qubits, types, self._measures, lambda q, given: run.value(q, given))
 
 
 _NOT_UNITARY = ("reset", "prepare", "kraus")

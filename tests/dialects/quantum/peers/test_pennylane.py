@@ -76,10 +76,8 @@ def test_an_operator_as_an_observable():
     assert sorted(qu.observable(0.5 * qml.X(0) @ qml.Z(2) - qml.Y(1), 4)) == [("IYII", -1.0), ("XIZI", 0.5)]
 
 
-def on_both(circuit, **options):
-    return [
-        qml.QNode(circuit, qml.device(name, wires=["a", 1, 2, 3]), **options) for name in ("hlo.qubit", "default.qubit")
-    ]
+def node_on(device, circuit, **options):
+    return qml.QNode(circuit, qml.device(device, wires=["a", 1, 2, 3]), **options)
 
 
 def layered(inputs, weights):
@@ -96,11 +94,11 @@ def test_a_torch_layer_trains_as_on_default_qubit(method):
         results = layer(x := torch.rand(5, 3, requires_grad=True))
         return results, torch.autograd.grad(results.square().sum(), (x, layer.weights))
 
-    assert_close(step(on_both(layered, diff_method=method)[0]), step(on_both(layered)[1]))
+    assert_close(step(node_on("hlo.qubit", layered, diff_method=method)), step(node_on("default.qubit", layered)))
 
 
 def test_new_angles_compile_nothing(monkeypatch):
-    node, compiled, compile = on_both(lambda x: qml.expval(qml.RX(x, 3) and qml.Y(3)))[0], [], bridge.compile
+    node, compiled, compile = node_on("hlo.qubit", lambda x: qml.expval(qml.RX(x, 3) and qml.Y(3))), [], bridge.compile
     monkeypatch.setattr(bridge, "compile", lambda *args, **options: compiled.append(args) or compile(*args, **options))
     np.testing.assert_allclose([node(x) for x in (0.1, 0.2, 0.3)], -np.sin([0.1, 0.2, 0.3]))
     assert len(compiled) == 1
