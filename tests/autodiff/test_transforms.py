@@ -1,5 +1,7 @@
 """Derivatives of any order, forward mode and `vmap`, around a compiled program and inside one, against eager."""
 
+import itertools
+
 import pytest
 import torch
 from torch import func, nn
@@ -7,7 +9,7 @@ from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
 
 import bridge
 from dialects import quantum as qu
-from tests.helpers import blamed_code, filecheck
+from tests.helpers import blamed_code, filecheck, only_in_interop
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # PyTorch's forward mode uses it.
 X, V = torch.tensor([[0.3, -1.2, 0.8], [0.5, 0.4, -2.0]], dtype=torch.float64)
@@ -59,8 +61,13 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("name", PROGRAMS)
+LONG = [("circuit", transform) for transform in ("grad of jvp", "jvp of grad", "jacfwd")]
+
+
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [pytest.param(*case, marks=[only_in_interop] * (case in LONG)) for case in itertools.product(PROGRAMS, TRANSFORMS)],
+)
 def test_around_and_inside_match_eager(name, transform):
     (f, compiled), apply = PROGRAMS[name], TRANSFORMS[transform]
     expected = apply(f, X)

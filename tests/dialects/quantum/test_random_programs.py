@@ -46,7 +46,7 @@ def test_random_nests_agree_given_the_outcomes(seed):
 
 @pytest.mark.parametrize(
     ("seed", "target", "optimize"),
-    [(5, "cpu", False), (6, "xla", True), *(pytest.param(k, "cpu", True, marks=only_in_interop) for k in (4, 7))],
+    [(5, "cpu", False), *(pytest.param(k, "xla" if k == 6 else "cpu", True, marks=only_in_interop) for k in (4, 6, 7))],
 )
 def test_gradients_of_random_nests(seed, target, optimize):
     theta, compiled = (
@@ -131,7 +131,7 @@ def test_branches_of_gates_alone_become_steps():
         (16, torch.complex128),
         (32, torch.complex128),
         (64, torch.complex64),
-        (32, torch.complex64),
+        pytest.param(32, torch.complex64, marks=only_in_interop),
         pytest.param(16, torch.complex64, marks=only_in_interop),
     ],
 )
