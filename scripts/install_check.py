@@ -34,6 +34,8 @@ def check(source: str, folder: Path) -> None:
 
 
 def check_pages(folder: Path) -> None:
+    named_by_pages = "iree-base-compiler", "iree-base-runtime", "transformers"
+    _run(folder, "env/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", *named_by_pages)
     for page in sorted((ROOT / "docs").glob("*.md")):
         if blocks := re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(), re.DOTALL):
             (folder / "page.py").write_text("\n".join(blocks))
